@@ -1,0 +1,83 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use super::{
+    budget::Budget,
+    event::{Cause, Event},
+    report::StopReason,
+};
+
+/// Decides whether to retry a failed attempt, and when.
+///
+/// [`RetryPolicy`](crate::RetryPolicy) is the standard one. A policy is asked only about failures
+/// that its protocol found transient and safe to send again, so it cannot duplicate a side effect.
+/// The retry limit, the deadline and the budget are enforced around [`decide`](Self::decide).
+pub trait Policy {
+    /// What saves requests and reads outcomes, such as [`Http`](crate::http::Http).
+    type Protocol;
+    /// What the policy remembers about one call. It is created on the call's first failure.
+    type State: Default;
+
+    /// The protocol, with its settings.
+    fn protocol(&self) -> &Self::Protocol;
+
+    /// The most retries that this call may make, unless the request overrides it.
+    fn max_retries(&self, attempt: &Attempt<'_>) -> u32;
+
+    /// How long to wait before the next retry, or why there is none.
+    fn decide(&self, state: &mut Self::State, attempt: &Attempt<'_>) -> Decision;
+
+    /// No wait starts that would end more than this long after the call began.
+    fn max_elapsed(&self) -> Option<Duration> {
+        None
+    }
+
+    /// The budget that pays for retries.
+    fn budget(&self) -> Option<&Arc<dyn Budget>> {
+        None
+    }
+
+    /// Hears of each retry and each giving-up.
+    fn observe(&self, _event: &Event<'_>) {}
+}
+
+/// A failed attempt, as a [`Policy`] sees it.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Attempt<'a> {
+    /// Which attempt this was, counting from 1.
+    pub number: u32,
+    /// What went wrong.
+    pub cause: Cause,
+    /// The wait that the server asked for.
+    pub hint: Option<Hint>,
+    /// The request's URI path. Empty unless the protocol is HTTP or gRPC.
+    pub path: &'a str,
+}
+
+impl fmt::Debug for Attempt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Webhook URLs carry their secret in the path.
+        f.debug_struct("Attempt")
+            .field("number", &self.number)
+            .field("cause", &self.cause)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A wait that a server asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hint {
+    /// `Retry-After` and its kin. The standard policy adds its backoff.
+    AtLeast(Duration),
+    /// gRPC pushback. The standard policy adds nothing and restarts its schedule.
+    Exactly(Duration),
+}
+
+/// What a [`Policy`] makes of a failed attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// Wait this long, then send again.
+    RetryAfter(Duration),
+    /// Return the outcome in hand.
+    Stop(StopReason),
+}

@@ -1,0 +1,75 @@
+//! The builder methods that only gRPC policies have.
+
+use std::sync::Arc;
+
+use tonic::Code;
+
+use super::Grpc;
+use crate::{InvalidSetting, RetryPolicy, decide::invalid::or_panic, http::RequestHead};
+
+impl RetryPolicy<Grpc> {
+    /// Retries any gRPC call that provably never arrived. Methods that you declare idempotent are
+    /// also retried on UNAVAILABLE, a lost connection, or an attempt that times out.
+    pub fn grpc() -> Self {
+        Self::with_protocol(Grpc::default())
+    }
+
+    /// Declares methods (`"shop.Orders/Get"`) or whole services (`"shop.Catalog"`) safe to run twice.
+    ///
+    /// # Panics
+    /// If a name has neither form.
+    #[track_caller]
+    pub fn idempotent_methods(mut self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        for name in names {
+            self.protocol.rules.idempotent.insert(or_panic(checked_name(name.as_ref())), ());
+        }
+        self
+    }
+
+    /// Declares every method safe to run twice.
+    pub fn assume_idempotent(mut self) -> Self {
+        self.protocol.rules.idempotent.insert(String::new(), ());
+        self
+    }
+
+    /// Retries idempotent methods on exactly these codes. Default: UNAVAILABLE.
+    pub fn codes(mut self, codes: impl IntoIterator<Item = Code>) -> Self {
+        self.protocol.rules.codes = codes.into_iter().collect();
+        self
+    }
+
+    /// Limits the bytes recorded of one call's messages. Default: 5 MiB.
+    pub fn max_body_bytes(mut self, bytes: usize) -> Self {
+        self.protocol.limits.change(Some(bytes), None);
+        self
+    }
+
+    /// Limits the bytes recorded of all calls' messages at once. Default: 64 MiB.
+    pub fn max_total_body_bytes(mut self, bytes: usize) -> Self {
+        self.protocol.limits.change(None, Some(bytes));
+        self
+    }
+
+    /// Chooses the budget's bucket for a call. By default a channel's calls share one.
+    pub fn budget_key(
+        mut self,
+        key: impl Fn(&RequestHead) -> String + Send + Sync + 'static,
+    ) -> Self {
+        self.protocol.budget_key = Some(Arc::new(key));
+        self
+    }
+}
+
+fn checked_name(name: &str) -> Result<String, InvalidSetting> {
+    let bare = name.strip_prefix('/').unwrap_or(name);
+    let is_word = |part: &str| {
+        !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
+    };
+    if bare.splitn(2, '/').all(is_word) {
+        return Ok(bare.to_owned());
+    }
+    Err(InvalidSetting::new(
+        "idempotent_methods",
+        format!("must be like \"shop.Orders\" or \"shop.Orders/Get\", not {name:?}"),
+    ))
+}

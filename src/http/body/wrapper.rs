@@ -1,0 +1,92 @@
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use http_body::{Body, Frame, SizeHint};
+use tower::BoxError;
+
+use super::{
+    reader::{Reader, superseded_as},
+    replayable::{Replayable, Storage},
+};
+
+/// Lets the layer replay a body of any type, such as `hyper::body::Incoming`.
+///
+/// Write `request.map(ReplayBody::new)`. Put a body that is not `Unpin` in `Box::pin` first.
+/// `Full`, `Empty`, `String`, the boxed bodies and those of axum, tonic and reqwest need no wrapper.
+pub struct ReplayBody<B: Body<Data: Clone, Error: Into<E>> + Unpin, E = BoxError>(Inner<B, E>);
+
+enum Inner<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> {
+    Empty,
+    Source(B),
+    /// It reads a tape whose source is the `ReplayBody` that this one replaced.
+    Replay(Reader<ReplayBody<B, E>, E>),
+}
+
+impl<B: Body<Data: Clone, Error: Into<BoxError>> + Unpin> ReplayBody<B> {
+    /// Wraps `body` without reading it or allocating.
+    pub fn new(body: B) -> Self {
+        Self::with_error_type(body)
+    }
+}
+
+impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> ReplayBody<B, E> {
+    pub(crate) fn with_error_type(body: B) -> Self {
+        Self(Inner::Source(body))
+    }
+}
+
+impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> Default for ReplayBody<B, E> {
+    fn default() -> Self {
+        Self(Inner::Empty)
+    }
+}
+
+impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> Body for ReplayBody<B, E> {
+    type Data = B::Data;
+    type Error = E;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, E>>> {
+        match &mut self.get_mut().0 {
+            Inner::Empty => Poll::Ready(None),
+            Inner::Source(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+            Inner::Replay(reader) => Pin::new(reader).poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.0 {
+            Inner::Empty => true,
+            Inner::Source(body) => body.is_end_stream(),
+            Inner::Replay(reader) => reader.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.0 {
+            Inner::Empty => SizeHint::with_exact(0),
+            Inner::Source(body) => body.size_hint(),
+            Inner::Replay(reader) => reader.size_hint(),
+        }
+    }
+}
+
+impl<B: Body<Data: Clone, Error: Into<E>> + Unpin + 'static, E: 'static> Replayable
+    for ReplayBody<B, E>
+{
+    #[inline]
+    fn storage(&self) -> Storage<Self> {
+        Storage::opaque(self, |reader| Self(Inner::Replay(reader.cut_off_with(superseded_as::<E>))))
+    }
+}
+
+impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> fmt::Debug for ReplayBody<B, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReplayBody").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,56 @@
+use std::{error::Error, fmt};
+
+use http::{HeaderMap, StatusCode};
+
+use super::head::RequestHead;
+
+/// One attempt's request and outcome, as an HTTP [`Classifier`](crate::Classifier) sees them.
+#[derive(Clone, Copy)]
+pub struct Exchange<'a> {
+    pub(super) request: &'a RequestHead,
+    pub(super) outcome: Result<(StatusCode, &'a HeaderMap), &'a (dyn Error + 'static)>,
+    pub(super) body: Option<&'a [u8]>,
+}
+
+impl<'a> Exchange<'a> {
+    /// The request's method, URI, headers and extensions.
+    pub fn request(&self) -> &'a RequestHead {
+        self.request
+    }
+
+    /// The response's status, or `None` if the attempt ended in an error.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.outcome.ok().map(|(status, _)| status)
+    }
+
+    /// The response's headers, or `None` if the attempt ended in an error.
+    pub fn headers(&self) -> Option<&'a HeaderMap> {
+        self.outcome.ok().map(|(_, headers)| headers)
+    }
+
+    /// The start of the response's body, if its status was given to
+    /// [`inspect_body`](crate::RetryPolicy::inspect_body).
+    pub fn body(&self) -> Option<&'a [u8]> {
+        self.body
+    }
+
+    /// Whether [`body`](Self::body) contains `text`.
+    pub fn body_contains(&self, text: impl AsRef<[u8]>) -> bool {
+        self.body.is_some_and(|body| memchr::memmem::find(body, text.as_ref()).is_some())
+    }
+
+    /// The error that the attempt ended in.
+    pub fn error(&self) -> Option<&'a (dyn Error + 'static)> {
+        self.outcome.err()
+    }
+}
+
+impl fmt::Debug for Exchange<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A reqwest error prints its full URL, so the error is left out with the headers and body.
+        f.debug_struct("Exchange")
+            .field("request", self.request)
+            .field("status", &self.status())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,158 @@
+//! Reads a response's body for the classifier, and then hands the caller the same response.
+
+mod peek;
+mod response;
+
+use std::{
+    convert::Infallible,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{StatusCode, response::Parts};
+
+use self::peek::Peek;
+pub(crate) use self::response::Inspectable;
+use super::{message::HttpResponse, status::StatusSet};
+
+/// Marks an [`Http`](super::Http) protocol that decides without reading response bodies.
+#[derive(Clone, Copy, Debug)]
+pub struct Unread;
+
+/// Marks an [`Http`](super::Http) protocol that may read response bodies.
+///
+/// Only hyper can make a `hyper::body::Incoming`, so under this mode such a body reaches the caller
+/// inside a [`ReplayBody`](super::ReplayBody), with hyper's own errors. Other bodies keep their type.
+#[derive(Clone, Copy, Debug)]
+pub struct Inspect;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bounds {
+    pub(crate) bytes: usize,
+    pub(crate) time: Duration,
+}
+
+/// Which bodies are read, and how far.
+#[derive(Clone)]
+pub(crate) struct Inspection {
+    pub(super) statuses: StatusSet,
+    pub(crate) start: Bounds,
+    pub(crate) whole: Option<Bounds>,
+}
+
+impl Default for Inspection {
+    fn default() -> Self {
+        Self {
+            statuses: StatusSet::default(),
+            start: Bounds { bytes: 64 << 10, time: Duration::from_secs(1) },
+            whole: None,
+        }
+    }
+}
+
+impl Inspection {
+    #[inline]
+    pub(super) fn plan(
+        &self,
+        status: StatusCode,
+        could_retry_body: impl FnOnce(StatusCode) -> bool,
+    ) -> Option<Plan> {
+        let start = self.statuses.contains(status).then_some(self.start);
+        let whole = self.whole.filter(|_| could_retry_body(status));
+        let bounds = start
+            .into_iter()
+            .chain(whole)
+            .reduce(|a, b| Bounds { bytes: a.bytes.max(b.bytes), time: a.time.max(b.time) })?;
+        Some(Plan { bounds, shown: start.map(|start| start.bytes), whole: whole.is_some() })
+    }
+}
+
+/// How one response is to be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    bounds: Bounds,
+    shown: Option<usize>,
+    whole: bool,
+}
+
+/// What reading one response found.
+#[expect(missing_debug_implementations, reason = "it holds a body")]
+pub struct Read {
+    start: Option<Bytes>,
+    cut_off: bool,
+}
+
+impl Read {
+    pub(super) fn seen(&self) -> Seen<'_> {
+        Seen { start: self.start.as_deref(), cut_off: self.cut_off }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Seen<'a> {
+    pub(super) start: Option<&'a [u8]>,
+    pub(super) cut_off: bool,
+}
+
+/// The difference between [`Unread`] and [`Inspect`]. Only the latter asks anything of the body type.
+pub trait BodyMode<Res> {
+    type Response: HttpResponse;
+    type Reading;
+
+    fn receive(
+        response: Res,
+        plan: impl FnOnce(StatusCode) -> Option<Plan>,
+    ) -> Result<Self::Response, Self::Reading>;
+    fn poll_read(reading: &mut Self::Reading, cx: &mut Context<'_>)
+    -> Poll<(Self::Response, Read)>;
+}
+
+impl<Res: HttpResponse> BodyMode<Res> for Unread {
+    type Response = Res;
+    type Reading = Infallible;
+
+    #[inline]
+    fn receive(
+        response: Res,
+        _: impl FnOnce(StatusCode) -> Option<Plan>,
+    ) -> Result<Res, Infallible> {
+        Ok(response)
+    }
+
+    fn poll_read(reading: &mut Infallible, _: &mut Context<'_>) -> Poll<(Res, Read)> {
+        match *reading {}
+    }
+}
+
+#[expect(missing_debug_implementations, reason = "it holds headers and a body")]
+pub struct Reading<R: Inspectable> {
+    parts: Option<Parts>,
+    peek: Peek<R::Peekable>,
+    plan: Plan,
+}
+
+impl<Res: Inspectable> BodyMode<Res> for Inspect {
+    type Response = Res::Output;
+    type Reading = Reading<Res>;
+
+    #[inline]
+    fn receive(
+        response: Res,
+        plan: impl FnOnce(StatusCode) -> Option<Plan>,
+    ) -> Result<Res::Output, Reading<Res>> {
+        let Some(plan) = plan(response.status()) else { return Ok(response.pass()) };
+        let (parts, body) = response.split();
+        Err(Reading { parts: Some(parts), peek: Peek::new(body, plan.bounds), plan })
+    }
+
+    fn poll_read(
+        Reading { parts, peek, plan }: &mut Reading<Res>,
+        cx: &mut Context<'_>,
+    ) -> Poll<(Res::Output, Read)> {
+        let peeked = ready!(peek.poll(cx));
+        let start = plan.shown.map(|limit| peeked.bytes.slice(..limit.min(peeked.bytes.len())));
+        let response = Res::join(parts.take().expect("a response is read once"), peeked.body);
+        Poll::Ready((response, Read { start, cut_off: plan.whole && peeked.failed }))
+    }
+}

@@ -1,0 +1,125 @@
+use std::{
+    mem,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Bytes, BytesMut};
+use http_body::{Body, Frame};
+use tokio::time::sleep;
+
+use super::Bounds;
+use crate::{
+    drive::timer::Alarm,
+    http::body::{Reader, Replayable, Storage},
+};
+
+/// Reads a body until it ends or a bound is reached.
+pub(super) struct Peek<B: Body> {
+    body: B,
+    origin: Origin<B>,
+    /// What is left of the bounds' bytes.
+    bounds: Bounds,
+    alarm: Alarm,
+    /// A body of one frame is never copied. Later frames are joined to it, so that many small ones
+    /// take no more memory than their bytes.
+    first: Bytes,
+    joined: BytesMut,
+}
+
+enum Origin<B: Body> {
+    /// The original, of which `body` is a copy.
+    Memory(B),
+    Stream(fn(Reader<B>) -> B),
+}
+
+pub(super) struct Peeked<B> {
+    pub(super) bytes: Bytes,
+    pub(super) failed: bool,
+    /// Yields everything from the first byte on.
+    pub(super) body: B,
+}
+
+/// Why reading stopped.
+enum End<E> {
+    /// The body has more to give, starting with this frame.
+    More(Option<Frame<Bytes>>),
+    Finished,
+    Failed(E),
+}
+
+impl<B: Replayable<Data = Bytes>> Peek<B> {
+    pub(super) fn new(mut body: B, bounds: Bounds) -> Self {
+        let (body, origin) = match body.storage() {
+            Storage::Memory(copy) => (copy(&mut body), Origin::Memory(body)),
+            Storage::Stream(wrap) => (body, Origin::Stream(wrap)),
+        };
+        Self {
+            body,
+            origin,
+            bounds,
+            alarm: Alarm::default(),
+            first: Bytes::new(),
+            joined: BytesMut::new(),
+        }
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Peeked<B>> {
+        let end = match self.poll_frames(cx) {
+            Poll::Ready(end) => end,
+            Poll::Pending => {
+                ready!(self.alarm.poll(cx, || sleep(self.bounds.time)));
+                End::More(None)
+            }
+        };
+        let bytes = if self.joined.is_empty() {
+            mem::take(&mut self.first)
+        } else {
+            mem::take(&mut self.joined).freeze()
+        };
+        let failed = matches!(end, End::Failed(_));
+        let body = match &mut self.origin {
+            Origin::Memory(original) => mem::take(original),
+            Origin::Stream(wrap) => {
+                let source = mem::take(&mut self.body);
+                let read = (!bytes.is_empty()).then(|| Frame::data(bytes.clone())).into_iter();
+                wrap(match end {
+                    End::More(next) => Reader::resume(read.chain(next), None, Some(source)),
+                    End::Finished => Reader::resume(read, None, None),
+                    End::Failed(error) => Reader::resume(read, Some(error), Some(source)),
+                })
+            }
+        };
+        Poll::Ready(Peeked { bytes, failed, body })
+    }
+
+    fn poll_frames(&mut self, cx: &mut Context<'_>) -> Poll<End<B::Error>> {
+        while self.bounds.bytes > 0 {
+            let mut data = match ready!(Pin::new(&mut self.body).poll_frame(cx))
+                .map(|frame| frame.map(Frame::into_data))
+            {
+                None => return Poll::Ready(End::Finished),
+                Some(Err(error)) => return Poll::Ready(End::Failed(error)),
+                Some(Ok(Err(trailers))) => return Poll::Ready(End::More(Some(trailers))),
+                Some(Ok(Ok(data))) => data,
+            };
+            let excess = data.split_off(data.len().min(self.bounds.bytes));
+            // Counting an empty frame as a byte makes an endless run of them end too.
+            self.bounds.bytes -= data.len().max(1);
+            self.append(data);
+            if !excess.is_empty() {
+                return Poll::Ready(End::More(Some(Frame::data(excess))));
+            }
+        }
+        Poll::Ready(End::More(None))
+    }
+
+    fn append(&mut self, data: Bytes) {
+        if self.first.is_empty() && self.joined.is_empty() {
+            self.first = data;
+        } else {
+            self.joined.extend_from_slice(&mem::take(&mut self.first));
+            self.joined.extend_from_slice(&data);
+        }
+    }
+}
