@@ -1,0 +1,54 @@
+//! `cargo bench --bench faults`
+//!
+//! Drives each retry policy through simulated faults, on a paused clock with fixed seeds. Prints
+//! the tables of `docs/budget.md` and `docs/schedules.md`, and draws `docs/overload.svg`.
+
+mod chart;
+mod clients;
+mod contention;
+mod scenarios;
+mod world;
+
+use std::{error::Error, ops::Range, thread};
+
+use clients::Contender;
+use scenarios::{Scenario, Score};
+
+const SEEDS: Range<u64> = 0..5;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    print_table("Tuned on", &scenarios::tuned());
+    print_table("Not tuned on", &scenarios::untuned());
+    contention::print_table(SEEDS);
+    chart::draw(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/overload.svg"))
+}
+
+fn print_table(title: &str, scenarios: &[Scenario]) {
+    println!("\n| {title} | {} | Target |", Contender::ALL.map(|(_, name)| name).join(" | "));
+    println!("|---{}|", "|--:".repeat(Contender::ALL.len() + 1));
+    for scenario in scenarios {
+        let scores = thread::scope(|scope| {
+            let runs = Contender::ALL
+                .map(|(contender, _)| scope.spawn(move || scenario.measure(contender, SEEDS)));
+            runs.map(|run| run.join().unwrap())
+        });
+        let [.., ours] = scores;
+        let target = scenario.target.map_or(String::new(), |target| {
+            format!("≤ {}{}", cell(scenario, target), if ours > target { " (missed)" } else { "" })
+        });
+        println!(
+            "| {} | {} | {target} |",
+            scenario.name,
+            scores.map(|score| cell(scenario, score)).join(" | ")
+        );
+    }
+}
+
+fn cell(scenario: &Scenario, score: f64) -> String {
+    match scenario.score {
+        Score::Failed(_) => format!("{score:.1}%"),
+        Score::Attempts(_) => format!("{score:.2}"),
+        Score::Recovery(_) if score.is_infinite() => "never".into(),
+        Score::Recovery(_) => format!("{score:.1} s"),
+    }
+}
