@@ -1,0 +1,151 @@
+//! Whole calls through reqwest-middleware, an axum router and a tonic client, with no network.
+
+use std::convert::Infallible;
+
+use axum::{Router, routing::get};
+use bytes::Bytes;
+use futures_util::{future::BoxFuture, stream};
+use http::{Extensions, HeaderMap, Method, Request, Response, uri::PathAndQuery};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody};
+use reqwest_middleware::{ClientBuilder, Next};
+use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
+use tonic::client::{Grpc, GrpcService};
+use tower::{Layer, ServiceExt, layer::layer_fn, service_fn};
+use tower_again::{RetryLayer, RetryMiddleware, RetryPolicy, grpc::ServiceConfig};
+
+use super::{
+    BARE, Case, OURS, Run, calls,
+    peers::{Collect, tower_counter},
+    plain::headers,
+    repeat,
+};
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = vec![
+        reqwest_middleware(),
+        axum_router("GET", 0),
+        axum_router("PUT of 1 KiB", 1024),
+        tonic_unary(),
+    ];
+    cases.extend([10, 1000].into_iter().flat_map(service_config));
+    cases
+}
+
+fn reqwest_middleware() -> Case {
+    fn answer<'a>(
+        _: reqwest::Request,
+        _: &'a mut Extensions,
+        _: Next<'a>,
+    ) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+        Box::pin(async { Ok(Response::new("").into()) })
+    }
+    let builder = || ClientBuilder::new(reqwest::Client::new());
+    let run = |builder: ClientBuilder| {
+        let (client, headers) = (builder.with(answer).build(), headers(8));
+        let url =
+            reqwest::Url::parse("http://orders.internal:8080/v1/orders/1842?expand=items").unwrap();
+        repeat(async move || {
+            let mut request = reqwest::Request::new(Method::GET, url.clone());
+            *request.headers_mut() = headers();
+            client.execute(request).await.unwrap()
+        })
+    };
+    let peer = RetryTransientMiddleware::new_with_policy(
+        ExponentialBackoff::builder().build_with_max_retries(3),
+    );
+    let contenders = vec![
+        (BARE, run(builder())),
+        (OURS, run(builder().with(RetryMiddleware::new(RetryPolicy::http())))),
+        ("reqwest-retry", run(builder().with(peer))),
+    ];
+    Case::new("reqwest-middleware, 8 headers", Some(0.5), contenders)
+}
+
+fn axum_router(title: &str, body_len: usize) -> Case {
+    let router = || Router::new().route("/orders/{id}", get(async || ()).put(async |_: Bytes| ()));
+    let run = |router: Router| {
+        let (headers, body) = (headers(8), Bytes::from(vec![b'x'; body_len]));
+        calls(router.with_state::<()>(()), move || {
+            let method = if body.is_empty() { Method::GET } else { Method::PUT };
+            let mut request = Request::builder()
+                .method(method)
+                .uri("/orders/1842")
+                .body(axum::body::Body::from(body.clone()))
+                .unwrap();
+            *request.headers_mut() = headers();
+            request
+        })
+    };
+    let contenders = vec![
+        (BARE, run(router())),
+        (OURS, run(router().layer(RetryLayer::new(RetryPolicy::http())))),
+        ("tower-collect", run(router().layer(layer_fn(|route| Collect(tower_counter(route)))))),
+    ];
+    Case::new(format!("axum router, {title}, 8 headers"), Some(0.5), contenders)
+}
+
+/// Reads the request, and answers with an empty message.
+async fn grpc_server(
+    request: Request<tonic::body::Body>,
+) -> Result<Response<tonic::body::Body>, Infallible> {
+    let mut body = request.into_body();
+    while body.frame().await.is_some() {}
+    let trailers = HeaderMap::from_iter([(tonic::Status::GRPC_STATUS, 0.into())]);
+    let frames = [Frame::data(Bytes::from_static(&[0; 5])), Frame::trailers(trailers)];
+    Ok(Response::new(tonic::body::Body::new(StreamBody::new(stream::iter(
+        frames.map(Ok::<_, Infallible>),
+    )))))
+}
+
+fn unary<S: GrpcService<tonic::body::Body, ResponseBody = tonic::body::Body> + 'static>(
+    service: S,
+) -> Run {
+    let mut client = Grpc::new(service);
+    repeat(async move || {
+        // As a generated client does it.
+        client.ready().await.map_err(Into::into).unwrap();
+        let mut request = tonic::Request::new(String::from("order 1842"));
+        request.extensions_mut().insert(tonic::GrpcMethod::new("shop.Orders", "Get7"));
+        let codec = tonic_prost::ProstCodec::<String, ()>::default();
+        client.unary(request, PathAndQuery::from_static("/shop.Orders/Get7"), codec).await.unwrap()
+    })
+}
+
+fn tonic_unary() -> Case {
+    let server = service_fn(grpc_server);
+    let boxing =
+        server.map_request(|request: Request<Full<Bytes>>| request.map(tonic::body::Body::new));
+    let contenders = vec![
+        (BARE, unary(server)),
+        (OURS, unary(RetryLayer::new(RetryPolicy::grpc().assume_idempotent()).layer(server))),
+        ("tower-collect", unary(Collect(tower_counter(boxing)))),
+    ];
+    Case::new("tonic unary call", Some(0.5), contenders)
+}
+
+fn service_config(methods: usize) -> [Case; 2] {
+    let entry = |index| {
+        serde_json::json!({
+            "name": [{ "service": "shop.Orders", "method": format!("Get{index}") }],
+            "timeout": "60s",
+            "retryPolicy": {
+                "maxAttempts": 4, "initialBackoff": "0.1s", "maxBackoff": "10s",
+                "backoffMultiplier": 2, "retryableStatusCodes": ["UNAVAILABLE"],
+            },
+        })
+    };
+    let json = serde_json::json!({ "methodConfig": (0..methods).map(entry).collect::<Vec<_>>() })
+        .to_string();
+    let server = service_fn(grpc_server);
+    let ours = unary(RetryLayer::new(ServiceConfig::from_json(&json).unwrap()).layer(server));
+    let load = repeat(async move || ServiceConfig::from_json(&json).unwrap());
+    [
+        Case::new(
+            format!("tonic call with a timeout, {methods}-method config"),
+            None,
+            vec![(BARE, unary(server)), (OURS, ours)],
+        ),
+        Case::new(format!("Load a {methods}-method config"), None, vec![(OURS, load)]),
+    ]
+}

@@ -1,0 +1,66 @@
+//! The cases that the `overhead` benchmark times and the `memory` benchmark weighs.
+
+mod frameworks;
+pub mod peers;
+pub mod plain;
+mod scale;
+
+use std::{fmt::Debug, hint::black_box};
+
+use tokio::runtime::{Builder, Runtime};
+use tower::{Service, ServiceExt};
+
+pub const BARE: &str = "bare";
+pub const OURS: &str = "tower-again";
+
+/// Makes this many calls.
+pub type Run = Box<dyn FnMut(u64)>;
+
+pub struct Case {
+    pub id: String,
+    pub title: String,
+    /// The most that tower-again should add, as a share of what the first peer adds.
+    pub target: Option<f64>,
+    pub contenders: Vec<(&'static str, Run)>,
+}
+
+impl Case {
+    fn new(
+        title: impl Into<String>,
+        target: Option<f64>,
+        contenders: Vec<(&'static str, Run)>,
+    ) -> Self {
+        let title = title.into();
+        let words: Vec<&str> = title
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .filter(|word| !word.is_empty())
+            .collect();
+        Self { id: words.join("-").to_lowercase(), title, target, contenders }
+    }
+}
+
+pub fn all() -> Vec<Case> {
+    [plain::cases(), frameworks::cases(), scale::cases()].into_iter().flatten().collect()
+}
+
+pub fn paused_runtime() -> Runtime {
+    Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
+}
+
+fn repeat<T>(mut call: impl AsyncFnMut() -> T + 'static) -> Run {
+    let runtime = paused_runtime();
+    Box::new(move |calls| {
+        runtime.block_on(async {
+            for _ in 0..calls {
+                black_box(&call().await);
+            }
+        });
+    })
+}
+
+fn calls<Req, S>(mut service: S, request: impl Fn() -> Req + 'static) -> Run
+where
+    S: Service<Req, Error: Debug> + 'static,
+{
+    repeat(async move || service.ready().await.unwrap().call(black_box(request())).await.unwrap())
+}
