@@ -3,7 +3,7 @@
 use std::{
     convert::Infallible,
     fmt,
-    future::Ready,
+    future::{Ready, poll_fn},
     ops::ControlFlow::Break,
     task::{Context, Poll},
 };
@@ -56,9 +56,10 @@ impl<K> RetryPolicy<When<K>> {
             if let Break(outcome) = call.settle(self, operation().await) {
                 return outcome;
             }
-            if let Break(outcome) = call.next_request(self).await {
+            if let Break(outcome) = poll_fn(|cx| call.poll_interlude(self, cx)).await {
                 return outcome;
             }
+            call.rebuild(self);
         }
     }
 }

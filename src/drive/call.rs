@@ -1,7 +1,7 @@
 //! Everything that happens to one call between its attempts. Each interface only does the sending.
 
 use std::{
-    future::poll_fn,
+    marker::PhantomData,
     ops::ControlFlow::{self, Break, Continue},
     pin::Pin,
     task::{Context, Poll, ready},
@@ -19,23 +19,33 @@ use crate::decide::{
 };
 
 type Saved<P, Req, Res, Err> = <<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Saved;
-pub(crate) type Outcome<P, Req, Res, Err> =
-    Result<<<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Response, Err>;
+pub(crate) type Outcome<P, Req, Res, Err> = Result<<<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Response, Err>;
 /// `Break` ends the call with this outcome.
 type Flow<P, Req, Res, Err> = ControlFlow<Outcome<P, Req, Res, Err>>;
+type Between<P, Req, Res, Err> = Interlude<
+    <<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Reading,
+    Outcome<P, Req, Res, Err>,
+    <<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Leftover,
+>;
 
-pub(crate) struct Call<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> {
-    saved: Saved<P, Req, Res, Err>,
+/// `S` and `I` always keep their defaults. Were they associated types in the fields, the compiler
+/// could not show that a user's async block is `Send` once a `BoxError` is involved, because it
+/// looks them up again after it has forgotten that error's `'static`.
+#[expect(missing_debug_implementations, reason = "it holds a request")]
+pub struct Call<P: Policy, Req, Res, Err, S = Saved<P, Req, Res, Err>, I = Between<P, Req, Res, Err>> {
+    saved: S,
     deadline: Option<Instant>,
     /// Both stay empty in a call that succeeds at once.
     procedure: Option<Box<Procedure<P>>>,
-    interlude: Option<Box<Interlude<P::Protocol, Req, Res, Err>>>,
+    interlude: Option<Box<I>>,
+    types: PhantomData<fn(Req, Res, Err)>,
 }
 
-enum Interlude<C: Protocol<Req, Res, Err>, Req, Res, Err> {
-    Reading(Box<C::Reading>),
-    Parked(Pause, Box<Result<C::Response, Err>>),
-    Waiting(Pause, Option<C::Leftover>),
+#[expect(missing_debug_implementations, reason = "it holds a response")]
+pub enum Interlude<Reading, Outcome, Leftover> {
+    Reading(Box<Reading>),
+    Parked(Pause, Box<Outcome>),
+    Waiting(Pause, Option<Leftover>),
 }
 
 impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, Err> {
@@ -46,6 +56,7 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
             saved: policy.protocol().save(request),
             procedure: None,
             interlude: None,
+            types: PhantomData,
         }
     }
 
@@ -100,15 +111,6 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
     pub(crate) fn rebuild(&mut self, policy: &P) -> Req {
         let attempt = Self::procedure(&mut self.procedure, policy, &self.saved).note_send();
         policy.protocol().rebuild(&mut self.saved, attempt)
-    }
-
-    /// The rest of a [`settle`](Self::settle) that continued, for senders that are always ready.
-    pub(crate) async fn next_request(
-        &mut self,
-        policy: &P,
-    ) -> ControlFlow<Outcome<P, Req, Res, Err>, Req> {
-        poll_fn(|cx| self.poll_interlude(policy, cx)).await?;
-        Continue(self.rebuild(policy))
     }
 
     /// Answers the call if it has passed the protocol's cutoff. Otherwise sets the alarm for it.
@@ -227,7 +229,7 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
 
     fn enter(
         &mut self,
-        interlude: Interlude<P::Protocol, Req, Res, Err>,
+        interlude: Between<P, Req, Res, Err>,
     ) -> Flow<P, Req, Res, Err> {
         self.interlude = Some(Box::new(interlude));
         Continue(())

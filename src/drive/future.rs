@@ -1,5 +1,6 @@
 use std::{
     fmt,
+    marker::PhantomData,
     ops::ControlFlow::Break,
     pin::Pin,
     sync::Arc,
@@ -21,18 +22,21 @@ use crate::{
 
 pin_project! {
     /// The future of [`Retry`](crate::Retry). Dropping it stops the attempt or the wait.
-    pub struct RetryFuture<S, P, Req>
-    where
-        S: Service<Req>,
-        P: Policy,
-        P::Protocol: Protocol<Req, S::Response, S::Error>,
-    {
+    ///
+    /// Write it as `RetryFuture<S, P, Req>`. The other parameters follow from those.
+    // `Call` says why they are parameters.
+    pub struct RetryFuture<
+        S, P, Req,
+        F = <S as Service<Req>>::Future,
+        C = Call<P, Req, <S as Service<Req>>::Response, <S as Service<Req>>::Error>,
+    > {
         #[pin]
-        attempt: Option<S::Future>,
-        call: Call<P, Req, S::Response, S::Error>,
+        attempt: Option<F>,
+        call: C,
         shared: Arc<Shared<S, P>>,
         // The instance that sends this call's retries.
         sender: Option<Box<S>>,
+        request: PhantomData<fn(Req)>,
     }
 }
 
@@ -47,7 +51,7 @@ where
         call: Call<P, Req, S::Response, S::Error>,
         shared: Arc<Shared<S, P>>,
     ) -> Self {
-        Self { attempt: Some(first), call, shared, sender: None }
+        Self { attempt: Some(first), call, shared, sender: None, request: PhantomData }
     }
 }
 
@@ -92,11 +96,7 @@ where
     }
 }
 
-impl<S, P, Req> fmt::Debug for RetryFuture<S, P, Req>
-where
-    S: Service<Req>,
-    P: Policy<Protocol: Protocol<Req, S::Response, S::Error>>,
-{
+impl<S, P, Req, F, C> fmt::Debug for RetryFuture<S, P, Req, F, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RetryFuture")
             .field("sending", &self.attempt.is_some())

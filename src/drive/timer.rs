@@ -12,7 +12,8 @@ use tokio::{
 };
 
 /// The wait between two attempts.
-pub(crate) enum Pause {
+#[derive(Debug)]
+pub enum Pause {
     /// A timer would round a zero wait up to 1 ms.
     Yield,
     Sleep(Pin<Box<Sleep>>),

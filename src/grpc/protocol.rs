@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response};
+use http::{Request, Response, Version};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
@@ -42,7 +42,7 @@ pub struct Grpc {
 
 #[expect(missing_debug_implementations, reason = "it holds headers and a body")]
 pub struct SavedCall<B: Replayable> {
-    request: Saved<Request<B>>,
+    request: Saved<B, Version>,
     deadline: Option<Instant>,
     alarm: Alarm,
 }

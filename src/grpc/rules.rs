@@ -11,8 +11,9 @@ use crate::{
     decide::judgement::{Failure, Judgement},
     http::{
         RequestHead, TransportError,
+        body::Replayable,
         error::Fault,
-        message::{HttpRequest, Saved},
+        message::Saved,
     },
 };
 
@@ -38,9 +39,9 @@ impl Default for Rules {
 
 impl Rules {
     #[cold]
-    pub(super) fn judge_status<R: HttpRequest>(
+    pub(super) fn judge_status<B: Replayable, Rest>(
         &self,
-        saved: &Saved<R>,
+        saved: &Saved<B, Rest>,
         code: Code,
         headers: &HeaderMap,
     ) -> Judgement {
@@ -60,9 +61,9 @@ impl Rules {
     }
 
     #[cold]
-    pub(super) fn judge_error<R: HttpRequest>(
+    pub(super) fn judge_error<B: Replayable, Rest>(
         &self,
-        saved: &Saved<R>,
+        saved: &Saved<B, Rest>,
         error: &impl TransportError,
     ) -> Judgement {
         let Some(fault) = Fault::of(error.as_error(), false) else { return Judgement::Permanent };

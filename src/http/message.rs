@@ -14,13 +14,15 @@ use crate::{Cause, StopReason};
 
 /// A request, kept so that it can be sent again.
 #[expect(missing_debug_implementations, reason = "it holds headers and a body")]
-pub struct Saved<R: HttpRequest> {
+pub struct Saved<B: Replayable, Rest> {
     pub(crate) head: RequestHead,
-    pub(crate) body: Kept<R::Body>,
-    pub(crate) rest: R::Rest,
+    pub(crate) body: Kept<B>,
+    pub(crate) rest: Rest,
 }
 
-impl<R: HttpRequest> Saved<R> {
+pub(crate) type SavedOf<R> = Saved<<R as HttpRequest>::Body, <R as HttpRequest>::Rest>;
+
+impl<B: Replayable, Rest> Saved<B, Rest> {
     pub(crate) fn commit(&mut self) -> Result<(), StopReason> {
         self.body.commit(self.head.extensions())
     }
@@ -52,8 +54,8 @@ pub trait HttpRequest: Sized {
     /// Whatever else it takes to rebuild the request.
     type Rest;
 
-    fn save(&mut self, limits: &Arc<Limits>) -> Saved<Self>;
-    fn rebuild(saved: &mut Saved<Self>, attempt: u32) -> Self;
+    fn save(&mut self, limits: &Arc<Limits>) -> SavedOf<Self>;
+    fn rebuild(saved: &mut SavedOf<Self>, attempt: u32) -> Self;
 }
 
 impl<B: Replayable> HttpRequest for Request<B> {
@@ -61,7 +63,7 @@ impl<B: Replayable> HttpRequest for Request<B> {
     type Rest = Version;
 
     #[inline]
-    fn save(&mut self, limits: &Arc<Limits>) -> Saved<Self> {
+    fn save(&mut self, limits: &Arc<Limits>) -> SavedOf<Self> {
         let head =
             RequestHead::new(self.method(), self.uri(), self.headers(), self.extensions().clone());
         let mut body = Kept::new(mem::take(self.body_mut()), head.extensions(), limits);
@@ -69,7 +71,7 @@ impl<B: Replayable> HttpRequest for Request<B> {
         Saved { head, body, rest: self.version() }
     }
 
-    fn rebuild(Saved { head, body, rest: version }: &mut Saved<Self>, attempt: u32) -> Self {
+    fn rebuild(Saved { head, body, rest: version }: &mut SavedOf<Self>, attempt: u32) -> Self {
         let mut request = Request::new(body.open());
         *request.method_mut() = head.method().clone();
         *request.uri_mut() = head.uri().clone();

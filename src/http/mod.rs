@@ -17,6 +17,8 @@ mod rules;
 mod settings;
 pub(crate) mod status;
 
+#[cfg(feature = "hyper")]
+pub use self::inspect::hyper::InspectedBody;
 pub use self::{
     body::{Reopen, ReplayBody},
     error::TransportError,

@@ -12,7 +12,7 @@ use super::{
     error::TransportError,
     head::BudgetKey,
     inspect::{BodyMode, Inspection, Seen, Unread},
-    message::{HttpRequest, HttpResponse, Saved},
+    message::{HttpRequest, HttpResponse, SavedOf},
     rules::Rules,
 };
 use crate::{
@@ -52,25 +52,25 @@ where
     Err: TransportError,
 {
     type Response = M::Response;
-    type Saved = Saved<Req>;
+    type Saved = SavedOf<Req>;
     type Reading = M::Reading;
     type Leftover = Drain<<M::Response as HttpResponse>::Body>;
 
     #[inline]
-    fn save(&self, request: &mut Req) -> Saved<Req> {
+    fn save(&self, request: &mut Req) -> SavedOf<Req> {
         request.save(&self.limits)
     }
 
-    fn commit(&self, saved: &mut Saved<Req>) -> Result<(), StopReason> {
+    fn commit(&self, saved: &mut SavedOf<Req>) -> Result<(), StopReason> {
         saved.commit()
     }
 
-    fn rebuild(&self, saved: &mut Saved<Req>, attempt: u32) -> Req {
+    fn rebuild(&self, saved: &mut SavedOf<Req>, attempt: u32) -> Req {
         Req::rebuild(saved, attempt)
     }
 
     #[inline]
-    fn receive(&self, saved: &Saved<Req>, response: Res) -> Result<M::Response, M::Reading> {
+    fn receive(&self, saved: &SavedOf<Req>, response: Res) -> Result<M::Response, M::Reading> {
         // Only a response that would be kept, to a request that could be repeated, is read whole.
         let could_retry_body =
             |status| !self.rules.statuses.contains(status) && self.rules.is_idempotent(&saved.head);
@@ -79,7 +79,7 @@ where
 
     fn poll_read(
         &self,
-        saved: &Saved<Req>,
+        saved: &SavedOf<Req>,
         reading: &mut M::Reading,
         cx: &mut Context<'_>,
     ) -> Poll<(M::Response, Judgement)> {
@@ -89,18 +89,18 @@ where
     }
 
     #[inline]
-    fn judge(&self, saved: &Saved<Req>, outcome: &Result<M::Response, Err>) -> Judgement {
+    fn judge(&self, saved: &SavedOf<Req>, outcome: &Result<M::Response, Err>) -> Judgement {
         match outcome {
             Ok(response) => self.rules.judge_response(saved, response, Seen::default()),
             Err(error) => self.rules.judge_error(saved, error),
         }
     }
 
-    fn terms<'a>(&self, saved: &'a Saved<Req>) -> Terms<'a> {
+    fn terms<'a>(&self, saved: &'a SavedOf<Req>) -> Terms<'a> {
         saved.head.terms()
     }
 
-    fn destination<'a>(&self, saved: &'a Saved<Req>) -> Cow<'a, str> {
+    fn destination<'a>(&self, saved: &'a SavedOf<Req>) -> Cow<'a, str> {
         saved.head.destination(self.budget_key.as_deref())
     }
 

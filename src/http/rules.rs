@@ -5,12 +5,13 @@ use std::sync::Arc;
 use http::Method;
 
 use super::{
+    body::Replayable,
     error::{Fault, TransportError},
     exchange::Exchange,
     head::RequestHead,
     hint,
     inspect::Seen,
-    message::{HttpRequest, HttpResponse, Saved},
+    message::{HttpResponse, Saved},
     status::StatusSet,
 };
 use crate::{
@@ -62,9 +63,9 @@ impl Rules {
     }
 
     #[inline]
-    pub(super) fn judge_response<R: HttpRequest>(
+    pub(super) fn judge_response<B: Replayable, Rest>(
         &self,
-        saved: &Saved<R>,
+        saved: &Saved<B, Rest>,
         response: &impl HttpResponse,
         seen: Seen<'_>,
     ) -> Judgement {
@@ -86,9 +87,9 @@ impl Rules {
     }
 
     #[cold]
-    fn failed_response<R: HttpRequest>(
+    fn failed_response<B: Replayable, Rest>(
         &self,
-        saved: &Saved<R>,
+        saved: &Saved<B, Rest>,
         response: &impl HttpResponse,
         verdict: Verdict,
         cause: Cause,
@@ -106,9 +107,9 @@ impl Rules {
     }
 
     #[cold]
-    pub(super) fn judge_error<R: HttpRequest>(
+    pub(super) fn judge_error<B: Replayable, Rest>(
         &self,
-        saved: &Saved<R>,
+        saved: &Saved<B, Rest>,
         error: &impl TransportError,
     ) -> Judgement {
         let fault = Fault::of(error.as_error(), self.redirects_are_off);

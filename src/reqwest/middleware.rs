@@ -1,4 +1,4 @@
-use std::{
+use std::{future::poll_fn,
     mem,
     ops::ControlFlow::{Break, Continue},
     sync::Arc,
@@ -43,11 +43,11 @@ impl HttpRequest for Outgoing {
     type Body = Body;
     type Rest = Skeleton;
 
-    fn save(&mut self, limits: &Arc<Limits>) -> Saved<Self> {
+    fn save(&mut self, limits: &Arc<Limits>) -> Saved<Body, Skeleton> {
         save(&mut self.0, mem::take(&mut self.1), limits)
     }
 
-    fn rebuild(saved: &mut Saved<Self>, attempt: u32) -> Self {
+    fn rebuild(saved: &mut Saved<Body, Skeleton>, attempt: u32) -> Self {
         Self(rebuild(saved), saved.head.to_extensions(attempt))
     }
 }
@@ -71,9 +71,9 @@ where
             if let Break(outcome) = call.settle(&self.policy, outcome) {
                 return outcome;
             }
-            let Outgoing(request, original) = match call.next_request(&self.policy).await {
+            let Outgoing(request, original) = match poll_fn(|cx| call.poll_interlude(&self.policy, cx)).await {
                 Break(outcome) => return outcome,
-                Continue(outgoing) => outgoing,
+                Continue(()) => call.rebuild(&self.policy),
             };
             // What inner middleware left in the extensions stays, and what they took is put back.
             let mut left = mem::replace(extensions, original);

@@ -52,14 +52,11 @@ fn copy(bodiless: &Request) -> Request {
 }
 
 /// `extensions` are those that reqwest-middleware keeps beside the request.
-pub(super) fn save<R>(
+pub(super) fn save(
     request: &mut Request,
     extensions: Extensions,
     limits: &Arc<Limits>,
-) -> Saved<R>
-where
-    R: HttpRequest<Body = Body, Rest = Skeleton>,
-{
+) -> Saved<Body, Skeleton> {
     let (headers, body) = (mem::take(request.headers_mut()), request.body_mut().take());
     let rest = Skeleton { request: copy(request), has_body: body.is_some() };
     let head =
@@ -70,10 +67,7 @@ where
     Saved { head, body, rest }
 }
 
-pub(super) fn rebuild<R>(Saved { head, body, rest }: &mut Saved<R>) -> Request
-where
-    R: HttpRequest<Body = Body, Rest = Skeleton>,
-{
+pub(super) fn rebuild(Saved { head, body, rest }: &mut Saved<Body, Skeleton>) -> Request {
     let mut request = copy(&rest.request);
     *request.headers_mut() = head.to_headers();
     *request.body_mut() = rest.has_body.then(|| body.open());
@@ -84,11 +78,11 @@ impl HttpRequest for Request {
     type Body = Body;
     type Rest = Skeleton;
 
-    fn save(&mut self, limits: &Arc<Limits>) -> Saved<Self> {
+    fn save(&mut self, limits: &Arc<Limits>) -> Saved<Body, Skeleton> {
         save(self, Extensions::new(), limits)
     }
 
-    fn rebuild(saved: &mut Saved<Self>, _: u32) -> Self {
+    fn rebuild(saved: &mut Saved<Body, Skeleton>, _: u32) -> Self {
         rebuild(saved)
     }
 }

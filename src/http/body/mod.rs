@@ -8,7 +8,7 @@ pub(crate) mod reader;
 mod reopen;
 mod replayable;
 mod tape;
-mod wrapper;
+pub(super) mod wrapper;
 
 pub(crate) use self::{
     kept::Kept,

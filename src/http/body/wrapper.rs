@@ -16,13 +16,13 @@ use super::{
 ///
 /// Write `request.map(ReplayBody::new)`. Put a body that is not `Unpin` in `Box::pin` first.
 /// `Full`, `Empty`, `String`, the boxed bodies and those of axum, tonic and reqwest need no wrapper.
-pub struct ReplayBody<B: Body<Data: Clone, Error: Into<E>> + Unpin, E = BoxError>(Inner<B, E>);
+pub struct ReplayBody<B: Body<Data: Clone> + Unpin, E: Errors<B::Error> = Boxed>(Inner<B, E>);
 
-enum Inner<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> {
+enum Inner<B: Body<Data: Clone> + Unpin, E: Errors<B::Error>> {
     Empty,
     Source(B),
     /// It reads a tape whose source is the `ReplayBody` that this one replaced.
-    Replay(Reader<ReplayBody<B, E>, E>),
+    Replay(Reader<ReplayBody<B, E>, E::Error>),
 }
 
 impl<B: Body<Data: Clone, Error: Into<BoxError>> + Unpin> ReplayBody<B> {
@@ -32,29 +32,29 @@ impl<B: Body<Data: Clone, Error: Into<BoxError>> + Unpin> ReplayBody<B> {
     }
 }
 
-impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> ReplayBody<B, E> {
+impl<B: Body<Data: Clone> + Unpin, E: Errors<B::Error>> ReplayBody<B, E> {
     pub(crate) fn with_error_type(body: B) -> Self {
         Self(Inner::Source(body))
     }
 }
 
-impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> Default for ReplayBody<B, E> {
+impl<B: Body<Data: Clone> + Unpin, E: Errors<B::Error>> Default for ReplayBody<B, E> {
     fn default() -> Self {
         Self(Inner::Empty)
     }
 }
 
-impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> Body for ReplayBody<B, E> {
+impl<B: Body<Data: Clone> + Unpin, E: Errors<B::Error>> Body for ReplayBody<B, E> {
     type Data = B::Data;
-    type Error = E;
+    type Error = E::Error;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, E>>> {
+    ) -> Poll<Option<Result<Frame<B::Data>, E::Error>>> {
         match &mut self.get_mut().0 {
             Inner::Empty => Poll::Ready(None),
-            Inner::Source(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+            Inner::Source(body) => Pin::new(body).poll_frame(cx).map_err(E::convert),
             Inner::Replay(reader) => Pin::new(reader).poll_frame(cx),
         }
     }
@@ -76,17 +76,41 @@ impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> Body for ReplayBody<B, E> 
     }
 }
 
-impl<B: Body<Data: Clone, Error: Into<E>> + Unpin + 'static, E: 'static> Replayable
+impl<B: Body<Data: Clone> + Unpin + 'static, E: Errors<B::Error> + 'static> Replayable
     for ReplayBody<B, E>
 {
     #[inline]
     fn storage(&self) -> Storage<Self> {
-        Storage::opaque(self, |reader| Self(Inner::Replay(reader.cut_off_with(superseded_as::<E>))))
+        Storage::opaque(self, |reader| {
+            Self(Inner::Replay(reader.cut_off_with(superseded_as::<E::Error>)))
+        })
     }
 }
 
-impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> fmt::Debug for ReplayBody<B, E> {
+impl<B: Body<Data: Clone> + Unpin, E: Errors<B::Error>> fmt::Debug for ReplayBody<B, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ReplayBody").finish_non_exhaustive()
+    }
+}
+
+/// Chooses a [`ReplayBody`]'s error type.
+///
+/// `BoxError` itself cannot be the parameter: the compiler forgets its `'static` when it checks that
+/// an async block is `Send`, and then no call could be spawned.
+pub trait Errors<Source> {
+    type Error;
+
+    fn convert(error: Source) -> Self::Error;
+}
+
+/// Leaves room for the error that cuts an old attempt off.
+#[derive(Debug)]
+pub struct Boxed;
+
+impl<Source: Into<BoxError>> Errors<Source> for Boxed {
+    type Error = BoxError;
+
+    fn convert(error: Source) -> BoxError {
+        error.into()
     }
 }

@@ -12,8 +12,6 @@ mod tonic;
 
 use std::{convert::Infallible, error::Error, io};
 
-use tower::BoxError;
-
 pub(crate) use self::fault::Fault;
 
 /// An error type whose chain of sources the layer can search for a transport fault.
@@ -43,7 +41,7 @@ pub trait TransportError {
     fn as_error(&self) -> &(dyn Error + 'static);
 }
 
-impl TransportError for BoxError {
+impl TransportError for tower::BoxError {
     fn as_error(&self) -> &(dyn Error + 'static) {
         &**self
     }

@@ -1,5 +1,7 @@
 //! Reads a response's body for the classifier, and then hands the caller the same response.
 
+#[cfg(feature = "hyper")]
+pub(super) mod hyper;
 mod peek;
 mod response;
 
@@ -11,6 +13,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{StatusCode, response::Parts};
+use http_body::Body;
 
 use self::peek::Peek;
 pub(crate) use self::response::Inspectable;
@@ -23,7 +26,7 @@ pub struct Unread;
 /// Marks an [`Http`](super::Http) protocol that may read response bodies.
 ///
 /// Only hyper can make a `hyper::body::Incoming`, so under this mode such a body reaches the caller
-/// inside a [`ReplayBody`](super::ReplayBody), with hyper's own errors. Other bodies keep their type.
+/// as an `InspectedBody`, with hyper's own errors. Other bodies keep their type.
 #[derive(Clone, Copy, Debug)]
 pub struct Inspect;
 
@@ -126,28 +129,28 @@ impl<Res: HttpResponse> BodyMode<Res> for Unread {
 }
 
 #[expect(missing_debug_implementations, reason = "it holds headers and a body")]
-pub struct Reading<R: Inspectable> {
+pub struct Reading<B: Body> {
     parts: Option<Parts>,
-    peek: Peek<R::Peekable>,
+    peek: Peek<B>,
     plan: Plan,
 }
 
 impl<Res: Inspectable> BodyMode<Res> for Inspect {
     type Response = Res::Output;
-    type Reading = Reading<Res>;
+    type Reading = Reading<Res::Peekable>;
 
     #[inline]
     fn receive(
         response: Res,
         plan: impl FnOnce(StatusCode) -> Option<Plan>,
-    ) -> Result<Res::Output, Reading<Res>> {
+    ) -> Result<Res::Output, Reading<Res::Peekable>> {
         let Some(plan) = plan(response.status()) else { return Ok(response.pass()) };
         let (parts, body) = response.split();
         Err(Reading { parts: Some(parts), peek: Peek::new(body, plan.bounds), plan })
     }
 
     fn poll_read(
-        Reading { parts, peek, plan }: &mut Reading<Res>,
+        Reading { parts, peek, plan }: &mut Reading<Res::Peekable>,
         cx: &mut Context<'_>,
     ) -> Poll<(Res::Output, Read)> {
         let peeked = ready!(peek.poll(cx));

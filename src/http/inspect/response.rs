@@ -54,13 +54,3 @@ impl<B: Replayable<Data = Bytes>> IntoPeekable for B {
         self
     }
 }
-
-#[cfg(feature = "hyper")]
-impl IntoPeekable for hyper::body::Incoming {
-    type Peekable = crate::http::ReplayBody<Self, hyper::Error>;
-
-    #[inline]
-    fn into_peekable(self) -> Self::Peekable {
-        crate::http::ReplayBody::with_error_type(self)
-    }
-}

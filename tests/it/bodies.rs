@@ -1,0 +1,340 @@
+//! Replay of request bodies.
+
+use std::{convert::Infallible, io, iter, sync::Arc};
+
+use axum::body::Body;
+use bytes::Bytes;
+use futures_util::{FutureExt, stream};
+use http::{Request, Response};
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyExt, Empty, Full, StreamBody};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::sleep,
+};
+use tokio_test::{assert_pending, task};
+use tower::{BoxError, Service, ServiceExt, service_fn, util::BoxCloneService};
+use tower_again::{
+    StopReason,
+    http::{Reopen, ReplayBody},
+};
+
+use crate::support::*;
+
+/// What the layer counts for each frame beyond its bytes.
+const OVERHEAD: usize = 64;
+
+#[tokio::test(start_paused = true)]
+async fn every_supported_body_is_sent_twice_the_same() {
+    const JSON: &str = r#"{"id":1}"#;
+    macro_rules! assert_replayed {
+        ($($body:expr => $expected:expr),+ $(,)?) => {$(
+            let server = statuses([503, 200]);
+            retry(exact(), &server).oneshot(request("PUT", $body)).await.unwrap();
+            assert_eq!(server.bodies(), [$expected; 2]);
+        )+};
+    }
+    let full = || Full::new(Bytes::from(JSON));
+    assert_replayed!(
+        full() => JSON,
+        Empty::<Bytes>::new() => "",
+        JSON.to_owned() => JSON,
+        full().boxed() => JSON,
+        full().boxed_unsync() => JSON,
+        Body::from(JSON) => JSON,
+        Body::empty() => "",
+        tonic::body::Body::new(full()) => JSON,
+        reqwest::Body::from(JSON) => JSON,
+        reqwest::Body::wrap(full()) => JSON,
+        ReplayBody::new(http_body_util::Limited::new(full(), 99)) => JSON,
+        ReplayBody::new(Empty::<Bytes>::new()) => "",
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_memory_bodies_are_shared_at_any_size() {
+    let (bytes, server) = (Bytes::from(vec![7; 6 << 20]), statuses([503, 200, 503, 200]));
+    retry(exact(), &server).oneshot(request("PUT", Full::new(bytes.clone()))).await.unwrap();
+    retry(exact(), &server)
+        .oneshot(request("PUT", reqwest::Body::from(bytes.clone())))
+        .await
+        .unwrap();
+    assert_eq!(
+        server.seen.map(|seen| (seen.body.as_ptr(), seen.body.len())),
+        [(bytes.as_ptr(), bytes.len()); 4]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn trailers_are_replayed_through_nested_layers() {
+    let server = statuses([503, 503, 200]);
+    let once = || exact().max_retries(1);
+    let body = ReplayBody::new(frames([data("a"), data("b"), trailers()]));
+    retry(once(), &retry(once(), &server)).oneshot(request("PUT", body)).await.unwrap();
+    assert_eq!(server.bodies(), ["ab"; 3]);
+    assert_eq!(
+        server.seen.map(|seen| seen.trailers.as_ref().unwrap()["checksum"].clone()),
+        ["42"; 3]
+    );
+}
+
+type Turn<B> = (B, oneshot::Sender<u16>);
+
+/// A server whose every attempt the test plays by hand.
+fn by_hand<B: Send + 'static>()
+-> (BoxCloneService<Request<B>, Response<String>, Infallible>, mpsc::UnboundedReceiver<Turn<B>>) {
+    let (turns, receiver) = mpsc::unbounded_channel();
+    let service = service_fn(move |request: Request<B>| {
+        let (answer, status) = oneshot::channel();
+        assert!(turns.send((request.into_body(), answer)).is_ok());
+        status.map(|status| {
+            Ok(Response::builder().status(status.unwrap()).body(String::new()).unwrap())
+        })
+    });
+    (BoxCloneService::new(service), receiver)
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_attempt_that_still_holds_the_body_is_woken_with_an_error() {
+    let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+    let call = tokio::spawn(retry(exact(), &server).call(request("PUT", body)));
+    sender.send(data("1")).unwrap();
+    let (mut old, answer) = turns.recv().await.unwrap();
+    assert_eq!(next_chunk(&mut old).await, "1");
+    let mut waiting = task::spawn(old.frame());
+    assert_pending!(waiting.poll());
+    answer.send(503).unwrap();
+
+    let (new, answer) = turns.recv().await.unwrap();
+    assert!(waiting.is_woken());
+    sender.send(data("2")).unwrap();
+    sender.send(data("3")).unwrap();
+    drop(sender);
+    assert!(waiting.await.unwrap().is_err());
+    assert!(
+        old.frame().await.unwrap().is_err()
+            && !old.is_end_stream()
+            && old.size_hint().exact().is_none()
+    );
+    // The call has returned, and the last attempt still gets every byte.
+    answer.send(200).unwrap();
+    call.await.unwrap().unwrap();
+    assert_eq!(text(new).await, "123");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_attempt_never_ends_cleanly_whatever_its_error_type() {
+    async fn old_attempt<B>(body: B) -> Option<bool>
+    where
+        B: http_body::Body + Unpin + Send + 'static,
+        tower_again::http::Http: tower_again::Protocol<Request<B>, Response<String>, Infallible>,
+    {
+        let (server, mut turns) = by_hand();
+        let mut call = task::spawn(retry(exact(), &server).call(request("PUT", body)));
+        let (mut old, answer) = turns.recv().await.unwrap();
+        answer.send(503).unwrap();
+        assert!(call.poll().is_pending());
+        old.frame().now_or_never().map(|frame| frame.unwrap().is_err())
+    }
+    let full = || Full::new(Bytes::from("order"));
+    assert_eq!(old_attempt(full().map_err(BoxError::from).boxed()).await, Some(true));
+    assert_eq!(old_attempt(full().map_err(io::Error::other).boxed_unsync()).await, Some(true));
+    assert_eq!(old_attempt(tonic::body::Body::new(full())).await, Some(true));
+    assert_eq!(old_attempt(reqwest::Body::wrap(full())).await, Some(true));
+    assert_eq!(old_attempt(full().boxed()).await, None, "`Infallible` leaves only silence");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_body_keeps_its_length_and_end_on_a_retry() {
+    let (server, mut turns) = by_hand();
+    tokio::spawn(retry(exact(), &server).call(request("PUT", Body::from("order"))));
+    let mut finished = Vec::new();
+    for status in [503, 200] {
+        let (mut body, answer) = turns.recv().await.unwrap();
+        assert_eq!((body.size_hint().exact(), body.is_end_stream()), (Some(5), false));
+        next_chunk(&mut body).await;
+        assert_eq!((body.size_hint().exact(), body.is_end_stream()), (Some(0), true));
+        answer.send(status).unwrap();
+        finished.push(body);
+    }
+    assert!(finished[0].frame().await.is_none(), "an attempt that had every byte may end cleanly");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_is_not_polled_before_the_inner_service_reads_it() {
+    let untouchable = Body::new(StreamBody::new(stream::poll_fn(
+        |_| -> std::task::Poll<Option<Result<Frame<Bytes>, BoxError>>> { panic!("polled") },
+    )));
+    let refuses = service_fn(async |_: Request<Body>| {
+        Response::builder().status(503).body(String::new()).map_err(BoxError::from)
+    });
+    assert_eq!(
+        report(&retry(exact(), &refuses).oneshot(request("PUT", untouchable)).await.unwrap()),
+        (4, Some(StopReason::Attempts))
+    );
+}
+
+fn stream_of(size: usize) -> Body {
+    frames([data(vec![1; size / 2]), data(vec![2; size - size / 2])])
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_under_the_limit_is_replayed_and_one_over_it_is_sent_whole_once() {
+    for (policy, limit) in [
+        (exact(), 5 << 20),
+        (exact().max_body_bytes(1000), 1000),
+        (exact().max_total_body_bytes(1000), 1000),
+    ] {
+        let fits = limit - 2 * OVERHEAD;
+        for (size, expected) in
+            [(fits, (2, None)), (fits + 1, (1, Some(StopReason::BodyTooLarge))), (fits, (2, None))]
+        {
+            let server = statuses([503, 200]);
+            let response = retry(policy.clone(), &server)
+                .oneshot(request("PUT", stream_of(size)))
+                .await
+                .unwrap();
+            assert_eq!(report(&response), expected);
+            assert!(server.bodies().iter().all(|body| body.len() == size));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn empty_frames_and_trailers_count_towards_the_limit() {
+    let big_trailers = Frame::trailers(
+        [("x".parse().unwrap(), "y".repeat(900).parse().unwrap())].into_iter().collect(),
+    );
+    for body in [frames(iter::repeat_with(|| data("")).take(100)), frames([Ok(big_trailers)])] {
+        let response = retry(exact().max_body_bytes(1000), &statuses([503]))
+            .oneshot(request("PUT", body))
+            .await
+            .unwrap();
+        assert_eq!(report(&response), (1, Some(StopReason::BodyTooLarge)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_share_the_total_limit_until_they_end() {
+    let policy = exact().max_total_body_bytes(1000);
+    let hog = tokio::spawn(
+        retry(policy.clone(), &script([status(200).after(secs(60))]))
+            .oneshot(request("PUT", stream_of(600))),
+    );
+    sleep(ms(1)).await;
+    let call =
+        || retry(policy.clone(), &statuses([503, 200])).oneshot(request("PUT", stream_of(600)));
+    assert_eq!(report(&call().await.unwrap()), (1, Some(StopReason::BodyTooLarge)));
+    hog.abort();
+    hog.await.unwrap_err();
+    assert_eq!(report(&call().await.unwrap()), (2, None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_record_is_freed_when_it_overflows_or_the_call_returns() {
+    for overflows in [true, false] {
+        let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+        let call =
+            tokio::spawn(retry(exact().max_body_bytes(1000), &server).call(request("PUT", body)));
+        let (mut body, answer) = turns.recv().await.unwrap();
+        let payload: Arc<[u8]> = Arc::new([0; 600]);
+        sender.send(data(Bytes::from_owner(payload.clone()))).unwrap();
+        next_chunk(&mut body).await;
+        assert_eq!(Arc::strong_count(&payload), 2);
+        if overflows {
+            sender.send(data(vec![0; 600])).unwrap();
+            next_chunk(&mut body).await;
+        } else {
+            answer.send(200).unwrap();
+            call.await.unwrap().unwrap();
+        }
+        assert_eq!(Arc::strong_count(&payload), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_is_too_large_is_retried_while_none_of_it_has_been_read() {
+    let (server, mut turns) = by_hand();
+    let call = tokio::spawn(
+        retry(exact().max_body_bytes(3), &server).call(request("PUT", Body::from("order"))),
+    );
+    turns.recv().await.unwrap().1.send(503).unwrap();
+    let (body, answer) = turns.recv().await.unwrap();
+    assert_eq!(text(body).await, "order");
+    answer.send(503).unwrap();
+    assert_eq!(report(&call.await.unwrap().unwrap()), (2, Some(StopReason::BodyTooLarge)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_failed_or_panicked_is_not_sent_again() {
+    let sloppy = service_fn(async |request: Request<Body>| {
+        let _ = std::panic::AssertUnwindSafe(request.into_body().collect()).catch_unwind().await;
+        Response::builder().status(500).body(String::new()).map_err(BoxError::from)
+    });
+    for body in
+        [frames([data("a"), Err("disk".into())]), frames([0].into_iter().map(|_| panic!("source")))]
+    {
+        assert_eq!(
+            report(&retry(exact(), &sloppy).oneshot(request("PUT", body)).await.unwrap()),
+            (1, Some(StopReason::BodyFailed))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reopened_file_is_opened_for_each_attempt_and_never_recorded() {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("upload.bin");
+    let content: Vec<u8> = (0..10 << 20).map(|index: usize| (index % 251) as u8).collect();
+    std::fs::write(&path, &content).unwrap();
+    let (opened, server) = (Shared::new(), statuses([503, 200]));
+    let count = opened.clone();
+    let (body, reopen) = Reopen::open(move || {
+        count.push(());
+        Ok(reqwest::Body::from(tokio::fs::File::from_std(std::fs::File::open(&path)?)))
+    })
+    .unwrap();
+    let response = retry(exact().max_total_body_bytes(0), &server)
+        .oneshot(with(request("PUT", body), reopen))
+        .await
+        .unwrap();
+    assert_eq!((report(&response), opened.len()), ((2, None), 2));
+    assert!(server.bodies().iter().all(|body| *body == content));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_cannot_be_reopened_the_same_returns_the_response_in_hand() {
+    for second in [|| Err(io::ErrorKind::NotFound.into()), || Ok(Body::from("longer now"))] {
+        let opened = Shared::new();
+        let (body, reopen) =
+            Reopen::open(
+                move || if opened.push(()) == 1 { Ok(Body::from("short")) } else { second() },
+            )
+            .unwrap();
+        let response = retry(exact(), &script([status(503).text("busy")]))
+            .oneshot(with(request("PUT", body), reopen))
+            .await
+            .unwrap();
+        assert_eq!(report(&response), (1, Some(StopReason::BodyFailed)));
+        assert_eq!(text(response.into_body()).await, "busy");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_discarded_response_cannot_hold_the_call_up() {
+    let read = Shared::new();
+    let count = read.clone();
+    let endless = move || {
+        let count = count.clone();
+        frames(iter::repeat_with(move || data(vec![0; 1024])).inspect(move |_| _ = count.push(())))
+    };
+    let stalled = || Body::from_stream(stream::pending::<Result<Bytes, BoxError>>());
+    let empty_frames = || frames(iter::repeat_with(|| data("")));
+    let server = script([
+        status(503).body(endless),
+        status(503).body(stalled),
+        status(503).body(empty_frames),
+        status(200),
+    ]);
+    retry(exact(), &server).oneshot(get()).await.unwrap();
+    assert_eq!((server.gaps(), read.len()), (vec![100, 200, 400], 257));
+}
