@@ -3,16 +3,17 @@
 #[cfg(feature = "tonic")]
 mod grpc;
 pub(crate) mod node;
-pub(crate) mod values;
+pub(crate) mod read;
+pub(crate) mod value;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Deserializer, de::Error};
-use serde_json::Value;
 
 use self::{
     node::{Checked, Node},
-    values::BudgetKind,
+    read::BudgetKind,
+    value::Value,
 };
 use crate::{
     RetryPolicy, When,
@@ -58,21 +59,21 @@ impl RetryConfig {
         }
         fields! {
             max_retries: |node| node.whole(),
-            max_delay: values::duration,
-            max_elapsed: values::duration,
-            max_hinted_wait: values::duration,
-            backoff: values::backoff,
-            jitter: values::jitter,
-            budget: values::budget,
-            statuses: values::statuses,
-            retry_any_method_on: values::statuses,
-            codes: values::codes,
+            max_delay: read::duration,
+            max_elapsed: read::duration,
+            max_hinted_wait: read::duration,
+            backoff: read::backoff,
+            jitter: read::jitter,
+            budget: read::budget,
+            statuses: read::statuses,
+            retry_any_method_on: read::statuses,
+            codes: read::codes,
             max_body_bytes: |node| node.whole(),
             max_total_body_bytes: |node| node.whole(),
             max_inspect_bytes: |node| node.whole(),
-            max_inspect_time: values::duration,
+            max_inspect_time: read::duration,
             max_whole_body_bytes: |node| node.whole(),
-            max_whole_body_time: values::duration,
+            max_whole_body_time: read::duration,
         }
     }
 

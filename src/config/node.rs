@@ -1,7 +1,6 @@
 use std::fmt;
 
-use serde_json::{Map, Value};
-
+use super::value::Value;
 use crate::InvalidSetting;
 
 pub(crate) type Checked<T> = Result<T, InvalidSetting>;
@@ -9,7 +8,7 @@ pub(crate) type Checked<T> = Result<T, InvalidSetting>;
 /// A value in a config that knows its path, so that every error can name it.
 #[derive(Clone, Copy)]
 pub(crate) struct Node<'a> {
-    pub(super) value: &'a Value,
+    value: &'a Value,
     place: Place<'a>,
 }
 
@@ -39,8 +38,10 @@ impl<'a> Node<'a> {
 
     /// A `null` counts as absent.
     pub(crate) fn get(&'a self, key: &'a str) -> Checked<Option<Self>> {
-        let mut found =
-            self.table()?.iter().filter(|(name, value)| !value.is_null() && same_name(name, key));
+        let mut found = self
+            .table()?
+            .iter()
+            .filter(|(name, value)| !matches!(value, Value::Null) && same_name(name, key));
         match (found.next(), found.next()) {
             (_, Some(_)) => Err(self.child(key, self.value).must_be("given only once")),
             (found, None) => Ok(found.map(|(_, value)| self.child(key, value))),
@@ -70,7 +71,7 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) fn items(&'a self) -> Checked<impl Iterator<Item = Self>> {
-        let items = self.value.as_array().ok_or_else(|| self.must_be("a list"))?;
+        let Value::List(items) = self.value else { return Err(self.must_be("a list")) };
         Ok(items
             .iter()
             .enumerate()
@@ -78,15 +79,18 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) fn text(&self) -> Checked<&'a str> {
-        self.value.as_str().map(str::trim).ok_or_else(|| self.must_be("a string"))
+        let Value::Text(text) = self.value else { return Err(self.must_be("a string")) };
+        Ok(text.trim())
     }
 
     /// Protobuf's JSON and environment variables both put numbers in strings.
     pub(crate) fn number(&self) -> Checked<f64> {
-        self.value
-            .as_f64()
-            .or_else(|| self.text().ok()?.parse().ok())
-            .ok_or_else(|| self.must_be("a number"))
+        match self.value {
+            Value::Number(number) => Some(*number),
+            Value::Text(text) => text.trim().parse().ok(),
+            _ => None,
+        }
+        .ok_or_else(|| self.must_be("a number"))
     }
 
     pub(crate) fn whole<T: TryFrom<u64>>(&self) -> Checked<T> {
@@ -101,8 +105,15 @@ impl<'a> Node<'a> {
             .map_err(|invalid| InvalidSetting { setting: self.to_string(), ..invalid })
     }
 
-    fn table(&self) -> Checked<&'a Map<String, Value>> {
-        self.value.as_object().ok_or_else(|| self.must_be("a table of keys and values"))
+    pub(super) fn is_table(&self) -> bool {
+        matches!(self.value, Value::Table(_))
+    }
+
+    fn table(&self) -> Checked<&'a [(String, Value)]> {
+        let Value::Table(entries) = self.value else {
+            return Err(self.must_be("a table of keys and values"));
+        };
+        Ok(entries)
     }
 
     fn child(&'a self, key: &'a str, value: &'a Value) -> Self {

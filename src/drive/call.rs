@@ -19,7 +19,8 @@ use crate::decide::{
 };
 
 type Saved<P, Req, Res, Err> = <<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Saved;
-pub(crate) type Outcome<P, Req, Res, Err> = Result<<<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Response, Err>;
+pub(crate) type Outcome<P, Req, Res, Err> =
+    Result<<<P as Policy>::Protocol as Protocol<Req, Res, Err>>::Response, Err>;
 /// `Break` ends the call with this outcome.
 type Flow<P, Req, Res, Err> = ControlFlow<Outcome<P, Req, Res, Err>>;
 type Between<P, Req, Res, Err> = Interlude<
@@ -32,7 +33,14 @@ type Between<P, Req, Res, Err> = Interlude<
 /// could not show that a user's async block is `Send` once a `BoxError` is involved, because it
 /// looks them up again after it has forgotten that error's `'static`.
 #[expect(missing_debug_implementations, reason = "it holds a request")]
-pub struct Call<P: Policy, Req, Res, Err, S = Saved<P, Req, Res, Err>, I = Between<P, Req, Res, Err>> {
+pub struct Call<
+    P: Policy,
+    Req,
+    Res,
+    Err,
+    S = Saved<P, Req, Res, Err>,
+    I = Between<P, Req, Res, Err>,
+> {
     saved: S,
     deadline: Option<Instant>,
     /// Both stay empty in a call that succeeds at once.
@@ -227,10 +235,7 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
         outcome
     }
 
-    fn enter(
-        &mut self,
-        interlude: Between<P, Req, Res, Err>,
-    ) -> Flow<P, Req, Res, Err> {
+    fn enter(&mut self, interlude: Between<P, Req, Res, Err>) -> Flow<P, Req, Res, Err> {
         self.interlude = Some(Box::new(interlude));
         Continue(())
     }

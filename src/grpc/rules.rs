@@ -9,12 +9,7 @@ use super::{code::Codes, methods::ByMethod};
 use crate::{
     Cause, Hint,
     decide::judgement::{Failure, Judgement},
-    http::{
-        RequestHead, TransportError,
-        body::Replayable,
-        error::Fault,
-        message::Saved,
-    },
+    http::{RequestHead, TransportError, body::Replayable, error::Fault, message::Saved},
 };
 
 #[derive(Clone)]

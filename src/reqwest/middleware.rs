@@ -1,4 +1,5 @@
-use std::{future::poll_fn,
+use std::{
+    future::poll_fn,
     mem,
     ops::ControlFlow::{Break, Continue},
     sync::Arc,
@@ -71,10 +72,11 @@ where
             if let Break(outcome) = call.settle(&self.policy, outcome) {
                 return outcome;
             }
-            let Outgoing(request, original) = match poll_fn(|cx| call.poll_interlude(&self.policy, cx)).await {
-                Break(outcome) => return outcome,
-                Continue(()) => call.rebuild(&self.policy),
-            };
+            let Outgoing(request, original) =
+                match poll_fn(|cx| call.poll_interlude(&self.policy, cx)).await {
+                    Break(outcome) => return outcome,
+                    Continue(()) => call.rebuild(&self.policy),
+                };
             // What inner middleware left in the extensions stays, and what they took is put back.
             let mut left = mem::replace(extensions, original);
             left.remove::<AttemptNumber>();

@@ -1,8 +1,19 @@
 //! The integration tests, in one binary so that they link once.
 
 mod bodies;
+mod budget;
+mod config;
+mod couchbase;
+mod grpc;
 mod http_rules;
+mod inspect;
+mod observing;
+mod properties;
+mod reqwest_client;
 mod schedules;
 mod service;
+mod service_config;
+#[path = "../../examples/support/shop.rs"]
+mod shop;
 mod support;
 mod transport;

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::Value;
 use tonic::Code;
 
 use super::{Schedule, ServiceConfig};
@@ -12,7 +11,8 @@ use crate::{
     budget::Throttle,
     config::{
         node::{Checked, Node},
-        values,
+        read,
+        value::Value,
     },
     grpc::{code::Codes, methods::ByMethod},
     http::hint::seconds,
@@ -59,10 +59,8 @@ pub(super) fn service_config(json: &str) -> Checked<ServiceConfig> {
         config.base.protocol.timeouts = timeouts;
     }
     if let Some(throttling) = root.get("retryThrottling")? {
-        let (max, ratio) = values::throttle(
-            &throttling.require("maxTokens")?,
-            &throttling.require("tokenRatio")?,
-        )?;
+        let (max, ratio) =
+            read::throttle(&throttling.require("maxTokens")?, &throttling.require("tokenRatio")?)?;
         config.base.rules.budget = Some(Arc::new(Throttle::new(max, ratio)));
     }
     Ok(config)
@@ -82,7 +80,7 @@ fn retry_policy(entry: &Node<'_>) -> Checked<Option<(Codes, Schedule)>> {
     if let Some(hedging) = entry.get("hedgingPolicy")? {
         return Err(hedging.must_be("absent when there is a retryPolicy"));
     }
-    let codes: Codes = values::codes(&policy.require("retryableStatusCodes")?)?
+    let codes: Codes = read::codes(&policy.require("retryableStatusCodes")?)?
         .into_iter()
         .map(Code::from_i32)
         .collect();

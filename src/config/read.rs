@@ -16,23 +16,24 @@ use crate::{
 pub(super) type BudgetKind = Arc<dyn Fn() -> Option<Arc<dyn Budget>> + Send + Sync>;
 
 pub(super) fn duration(node: &Node<'_>) -> Checked<Duration> {
-    let signed =
-        node.text().ok().and_then(|text| text.to_lowercase().parse::<SignedDuration>().ok());
+    // jiff takes a comma for a decimal point, which would read "1,000ms" as 1 ms.
+    let text = node.text().ok().filter(|text| !text.contains(','));
+    let signed = text.and_then(|text| text.to_lowercase().parse::<SignedDuration>().ok());
     signed
         .and_then(|signed| signed.try_into().ok())
-        .ok_or_else(|| node.must_be("a duration with a unit from ns to h, not negative, such as \"250ms\", \"10s\" or \"1m 30s\""))
+        .ok_or_else(|| node.must_be("a duration with a unit from ns to h and no sign or comma, such as \"250ms\", \"10s\" or \"1m 30s\""))
 }
 
 /// Reads `"name"` or `{ kind = "name", ... }`. Each kind comes with the keys that it takes.
 fn kind<'k>(node: &Node<'_>, kinds: &[(&'k str, &[&str])]) -> Checked<&'k str> {
-    let named = if node.value.is_object() { node.require("kind")? } else { *node };
+    let named = if node.is_table() { node.require("kind")? } else { *node };
     let Some(&(kind, keys)) =
         kinds.iter().find(|(kind, _)| named.text().is_ok_and(|name| same_name(name, kind)))
     else {
         let names: Vec<String> = kinds.iter().map(|(kind, _)| format!("{kind:?}")).collect();
         return Err(named.must_be(&format!("one of {}", names.join(", "))));
     };
-    if node.value.is_object() {
+    if node.is_table() {
         node.allow_only(&[&["kind"], keys].concat())?;
     }
     Ok(kind)
@@ -44,11 +45,11 @@ fn optional<T>(
     key: &str,
     read: impl FnOnce(&Node<'_>) -> Checked<T>,
 ) -> Checked<Option<T>> {
-    if node.value.is_object() { node.read(key, read) } else { Ok(None) }
+    if node.is_table() { node.read(key, read) } else { Ok(None) }
 }
 
 fn required<'a>(node: &'a Node<'a>, key: &'a str) -> Checked<Node<'a>> {
-    if node.value.is_object() {
+    if node.is_table() {
         node.require(key)
     } else {
         Err(node.must_be(&format!("a table with the keys kind and {key}")))

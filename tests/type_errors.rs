@@ -1,0 +1,82 @@
+//! The commonest type errors name their fix. It compiles a user's project, with default features.
+
+use std::{fs, path::Path, process::Command};
+
+const MANIFEST: &str = r#"
+[package]
+name = "user"
+edition = "2024"
+
+[workspace]
+
+[dependencies]
+axum-core = "0.5"
+http = "1"
+hyper = "1"
+tower = { version = "0.5", features = ["util"] }
+"#;
+
+/// The compiler's errors for a call with this request body and error type.
+fn errors(body: &str, error: &str, call: &str) -> String {
+    let (root, project) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")),
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join("user"),
+    );
+    let main = format!(
+        "use tower::{{Layer, Service, ServiceExt}};
+        use tower_again::{{RetryLayer, RetryPolicy}};
+        fn main() {{}}
+        fn send(request: http::Request<{body}>) {{
+            let inner = tower::service_fn(async |_: http::Request<{body}>| Ok::<_, {error}>(http::Response::new(String::new())));
+            let mut service = RetryLayer::new(RetryPolicy::http()).layer(inner);
+            let _ = service.{call}(request);
+        }}"
+    );
+    fs::create_dir_all(project.join("src")).unwrap();
+    fs::write(project.join("Cargo.toml"), format!("{MANIFEST}tower-again = {{ path = {root:?} }}"))
+        .unwrap();
+    fs::write(project.join("src/main.rs"), main).unwrap();
+    fs::copy(root.join("Cargo.lock"), project.join("Cargo.lock")).unwrap();
+    let check = Command::new(env!("CARGO"))
+        .args(["check", "--offline", "--quiet", "--target-dir", "target"])
+        .current_dir(project)
+        .output()
+        .unwrap();
+    if check.status.success() { String::new() } else { String::from_utf8(check.stderr).unwrap() }
+}
+
+#[test]
+fn each_names_its_fix() {
+    for call in ["call", "oneshot"] {
+        assert_eq!(errors("String", "std::io::Error", call), "");
+        for (body, error, phrases) in [
+            (
+                "hyper::body::Incoming",
+                "std::io::Error",
+                [
+                    "cannot send a request body of type `hyper::body::Incoming` again",
+                    "wrap it: `request.map(tower_again::http::ReplayBody::new)`",
+                ],
+            ),
+            (
+                "String",
+                "std::fmt::Error",
+                [
+                    "cannot tell whether an error of type `std::fmt::Error` is transient",
+                    "`.map_err(tower::BoxError::from)`, or implement `tower_again::http::TransportError`",
+                ],
+            ),
+            (
+                "axum_core::body::Body",
+                "std::io::Error",
+                [
+                    "cannot send a request body of type `axum_core::body::Body` again",
+                    "for the body of axum, tonic or reqwest, turn on tower-again's feature of that name",
+                ],
+            ),
+        ] {
+            let errors = errors(body, error, call);
+            assert!(phrases.iter().all(|phrase| errors.contains(phrase)), "{errors}");
+        }
+    }
+}
