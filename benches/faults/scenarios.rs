@@ -144,7 +144,8 @@ fn outage(seconds: f64, rate: f64, clients: usize) -> Scenario {
     let name = format!("{seconds} s outage, {rate}/s, {}: attempts", fleet(clients));
     scenario(
         name,
-        flaky(0.0, seconds),
+        // It outlasts every call, so each retry that is counted lands on a server that is down.
+        flaky(0.0, f64::INFINITY),
         open(rate, WARM + seconds, clients),
         Score::Attempts(WARM..WARM + seconds),
     )

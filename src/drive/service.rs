@@ -7,12 +7,15 @@ use std::{
 use tower_service::Service;
 
 use super::{call::Call, future::RetryFuture, protocol::Protocol};
-use crate::decide::policy::Policy;
+use crate::{decide::policy::Policy, lock};
 
 /// The service that [`RetryLayer`](crate::RetryLayer) makes.
 pub struct Retry<S, P> {
     inner: S,
     shared: Arc<Shared<S, P>>,
+    /// Threads that count references on one `Arc` slow each other down, so a clone that proves
+    /// long-lived, by getting a second call, takes a `Shared` of its own. Zero once it has one.
+    calls_until_own: u8,
 }
 
 pub(super) struct Shared<S, P> {
@@ -22,10 +25,23 @@ pub(super) struct Shared<S, P> {
     pub(super) spare: Mutex<S>,
 }
 
+impl<S: Clone, P> Shared<S, P> {
+    fn new(service: &S, policy: Arc<P>) -> Arc<Self> {
+        Arc::new(Self { policy, spare: Mutex::new(service.clone()) })
+    }
+}
+
 impl<S: Clone, P> Retry<S, P> {
     pub(super) fn new(inner: S, policy: Arc<P>) -> Self {
-        let spare = Mutex::new(inner.clone());
-        Self { inner, shared: Arc::new(Shared { policy, spare }) }
+        Self { shared: Shared::new(&inner, policy), inner, calls_until_own: 0 }
+    }
+
+    fn count_call(&mut self) {
+        self.calls_until_own -= 1;
+        if self.calls_until_own == 0 {
+            let own = Shared::new(&*lock(&self.shared.spare), Arc::clone(&self.shared.policy));
+            self.shared = own;
+        }
     }
 }
 
@@ -46,6 +62,9 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Req) -> Self::Future {
+        if self.calls_until_own > 0 {
+            self.count_call();
+        }
         let call = Call::start(&*self.shared.policy, &mut request);
         RetryFuture::new(self.inner.call(request), call, Arc::clone(&self.shared))
     }
@@ -53,7 +72,7 @@ where
 
 impl<S: Clone, P> Clone for Retry<S, P> {
     fn clone(&self) -> Self {
-        Self { inner: self.inner.clone(), shared: Arc::clone(&self.shared) }
+        Self { inner: self.inner.clone(), shared: Arc::clone(&self.shared), calls_until_own: 2 }
     }
 }
 

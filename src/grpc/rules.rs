@@ -74,7 +74,7 @@ impl Rules {
 
     /// The codes that this call is retried on, and whether it is idempotent outright.
     fn codes_for(&self, head: &RequestHead) -> (Codes, bool) {
-        let path = head.uri().path();
+        let path = head.path();
         let marked = head.overrides().idempotent;
         match self.configured.get(path) {
             Some(&codes) if !codes.is_empty() && marked != Some(false) => (codes, false),

@@ -1,5 +1,7 @@
-//! Headers as flat bytes in a reused buffer. Cloning a `HeaderMap` allocates for every value.
+//! A request's head as flat bytes in a reused buffer. Cloning a `HeaderMap` allocates for every
+//! value, and cloning a `Uri` may allocate too.
 //!
+//! The URI's authority and path come first, then the header values.
 //! Each value is stored as a `u64` tag, its name and its bytes. The tag holds the value's length,
 //! the sensitive flag and the name's length. A name of length 0 repeats the one before.
 
@@ -26,10 +28,10 @@ thread_local! {
     static POOL: RefCell<Pool> = const { RefCell::new(Pool { buffers: Vec::new(), bytes: 0 }) };
 }
 
-/// Some text, then headers.
 pub(super) struct Flat {
     buffer: Vec<u8>,
-    text_len: usize,
+    authority_end: usize,
+    path_end: usize,
 }
 
 struct Field {
@@ -40,16 +42,17 @@ struct Field {
 
 impl Flat {
     #[inline]
-    pub(super) fn new(text: &str, headers: &HeaderMap) -> Self {
-        let is_empty = text.is_empty() && headers.is_empty();
-        Self {
-            buffer: if is_empty { Vec::new() } else { flatten(text, headers) },
-            text_len: text.len(),
-        }
+    pub(super) fn new(authority: &str, path: &str, headers: &HeaderMap) -> Self {
+        let buffer = flatten(authority, path, headers);
+        Self { buffer, authority_end: authority.len(), path_end: authority.len() + path.len() }
     }
 
-    pub(super) fn text(&self) -> &[u8] {
-        &self.buffer[..self.text_len]
+    pub(super) fn authority(&self) -> &str {
+        str::from_utf8(&self.buffer[..self.authority_end]).unwrap_or_default()
+    }
+
+    pub(super) fn path_and_query(&self) -> &str {
+        str::from_utf8(&self.buffer[self.authority_end..self.path_end]).unwrap_or_default()
     }
 
     /// The first value under `name`.
@@ -79,7 +82,7 @@ impl Flat {
     }
 
     fn fields(&self) -> impl Iterator<Item = Field> {
-        let mut at = self.text_len;
+        let mut at = self.path_end;
         iter::from_fn(move || {
             let tag = u64::from_ne_bytes(*self.buffer[at..].first_chunk()?);
             let name = at + size_of::<u64>();
@@ -90,10 +93,11 @@ impl Flat {
     }
 }
 
-fn flatten(text: &str, headers: &HeaderMap) -> Vec<u8> {
+fn flatten(authority: &str, path: &str, headers: &HeaderMap) -> Vec<u8> {
     // The pool is gone while its thread shuts down.
     let mut buffer = POOL.try_with(|pool| pool.borrow_mut().take()).unwrap_or_default();
-    buffer.extend_from_slice(text.as_bytes());
+    buffer.extend_from_slice(authority.as_bytes());
+    buffer.extend_from_slice(path.as_bytes());
     let mut previous = ptr::null();
     for (key, value) in headers {
         let name = if ptr::eq(key, previous) { "" } else { key.as_str() };

@@ -1,6 +1,9 @@
 use std::{borrow::Cow, cell::OnceCell, fmt};
 
-use http::{Extensions, HeaderMap, Method, Uri};
+use http::{
+    Extensions, HeaderMap, Method, Uri,
+    uri::{Authority, Parts, PathAndQuery, Scheme},
+};
 
 use super::{
     flat::Flat,
@@ -13,46 +16,46 @@ pub(crate) type BudgetKey = dyn Fn(&RequestHead) -> String + Send + Sync;
 /// A request without its body, as it was when it reached the layer.
 pub struct RequestHead {
     method: Method,
-    /// Left empty when `flat` holds the URI as text, until somebody asks for it.
-    uri: OnceCell<Uri>,
+    scheme: Option<Scheme>,
     flat: Flat,
     extensions: Extensions,
+    /// Parsed only if a classifier or predicate asks for it.
+    uri: OnceCell<Box<Uri>>,
+}
+
+/// A URI in parts, each empty if absent. Every part survives as text, though not every whole does.
+pub(crate) struct Target<'a> {
+    pub(crate) scheme: Option<Scheme>,
+    pub(crate) authority: &'a str,
+    pub(crate) path_and_query: &'a str,
+}
+
+impl<'a> From<&'a Uri> for Target<'a> {
+    #[inline]
+    fn from(uri: &'a Uri) -> Self {
+        Self {
+            scheme: uri.scheme().cloned(),
+            authority: uri.authority().map_or("", Authority::as_str),
+            path_and_query: uri.path_and_query().map_or("", PathAndQuery::as_str),
+        }
+    }
 }
 
 impl RequestHead {
     #[inline]
     pub(crate) fn new(
         method: &Method,
-        uri: &Uri,
+        target: Target<'_>,
         headers: &HeaderMap,
         extensions: Extensions,
     ) -> Self {
-        /// `http` parses no longer URI, though it lets one be assembled.
-        const LONGEST_URI: usize = 65_534;
-        // The first clone of a bare path allocates. Other forms do not all survive as text.
-        let path =
-            uri.path_and_query().filter(|_| uri.authority().is_none()).map(|path| path.as_str());
-        match path.filter(|path| path.starts_with('/') && (2..=LONGEST_URI).contains(&path.len())) {
-            Some(path) => Self::with_text(method, path, headers, extensions),
-            None => Self {
-                uri: OnceCell::from(uri.clone()),
-                ..Self::with_text(method, "", headers, extensions)
-            },
-        }
-    }
-
-    #[inline]
-    pub(crate) fn with_text(
-        method: &Method,
-        uri: &str,
-        headers: &HeaderMap,
-        extensions: Extensions,
-    ) -> Self {
+        let flat = Flat::new(target.authority, target.path_and_query, headers);
         Self {
             method: method.clone(),
-            uri: OnceCell::new(),
-            flat: Flat::new(uri, headers),
+            scheme: target.scheme,
+            flat,
             extensions,
+            uri: OnceCell::new(),
         }
     }
 
@@ -63,8 +66,7 @@ impl RequestHead {
 
     /// The request's URI.
     pub fn uri(&self) -> &Uri {
-        // Only a reqwest URL can fail to parse, and reqwest then refuses to send it.
-        self.uri.get_or_init(|| Uri::try_from(self.flat.text()).unwrap_or_default())
+        self.uri.get_or_init(|| Box::new(self.to_uri()))
     }
 
     /// The first value of the header `name`, in any letter case.
@@ -79,8 +81,12 @@ impl RequestHead {
 
     /// The host and port, without credentials.
     pub(crate) fn host(&self) -> &str {
-        let authority = self.uri().authority().map_or("", |authority| authority.as_str());
+        let authority = self.flat.authority();
         authority.rsplit_once('@').map_or(authority, |(_, host)| host)
+    }
+
+    pub(crate) fn path(&self) -> &str {
+        self.flat.path_and_query().split(['?', '#']).next().unwrap_or_default()
     }
 
     pub(crate) fn destination(&self, key: Option<&BudgetKey>) -> Cow<'_, str> {
@@ -93,7 +99,16 @@ impl RequestHead {
 
     pub(crate) fn terms(&self) -> Terms<'_> {
         let Overrides { max_retries, deadline, .. } = self.overrides();
-        Terms { max_retries, deadline, host: self.host(), path: self.uri().path() }
+        Terms { max_retries, deadline, host: self.host(), path: self.path() }
+    }
+
+    pub(crate) fn to_uri(&self) -> Uri {
+        let mut parts = Parts::default();
+        parts.scheme = self.scheme.clone();
+        parts.authority = self.flat.authority().parse().ok();
+        parts.path_and_query = self.flat.path_and_query().parse().ok();
+        // Only a reqwest URL can fail here, and reqwest then refuses to send it.
+        Uri::from_parts(parts).unwrap_or_default()
     }
 
     pub(crate) fn to_headers(&self) -> HeaderMap {

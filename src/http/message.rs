@@ -64,8 +64,12 @@ impl<B: Replayable> HttpRequest for Request<B> {
 
     #[inline]
     fn save(&mut self, limits: &Arc<Limits>) -> SavedOf<Self> {
-        let head =
-            RequestHead::new(self.method(), self.uri(), self.headers(), self.extensions().clone());
+        let head = RequestHead::new(
+            self.method(),
+            self.uri().into(),
+            self.headers(),
+            self.extensions().clone(),
+        );
         let mut body = Kept::new(mem::take(self.body_mut()), head.extensions(), limits);
         *self.body_mut() = body.open();
         Saved { head, body, rest: self.version() }
@@ -74,7 +78,7 @@ impl<B: Replayable> HttpRequest for Request<B> {
     fn rebuild(Saved { head, body, rest: version }: &mut SavedOf<Self>, attempt: u32) -> Self {
         let mut request = Request::new(body.open());
         *request.method_mut() = head.method().clone();
-        *request.uri_mut() = head.uri().clone();
+        *request.uri_mut() = head.to_uri();
         *request.version_mut() = *version;
         *request.headers_mut() = head.to_headers();
         *request.extensions_mut() = head.to_extensions(attempt);

@@ -57,8 +57,8 @@ impl Rules {
                     | Method::TRACE
                     | Method::PUT
                     | Method::DELETE
-            ) || method == "QUERY"
-                || self.idempotent_when.iter().any(|predicate| predicate(head))
+                    | Method::QUERY
+            ) || self.idempotent_when.iter().any(|predicate| predicate(head))
         })
     }
 

@@ -7,12 +7,13 @@ use std::{
 
 use http::Extensions;
 use http_body::Body as _;
-use reqwest::{Body, Request};
+use reqwest::{Body, Request, Url};
 use tower::BoxError;
 
 use crate::http::{
     RequestHead,
     body::{Kept, Limits, Replayable, Storage, reader::superseded_as},
+    head::Target,
     message::{HttpRequest, Saved},
 };
 
@@ -51,6 +52,13 @@ fn copy(bodiless: &Request) -> Request {
     bodiless.try_clone().expect("only a body can prevent a clone")
 }
 
+fn target(url: &Url) -> Target<'_> {
+    let (scheme, authority) = (url.scheme(), url.authority());
+    let path_and_query =
+        url.as_str().get(scheme.len() + "://".len() + authority.len()..).unwrap_or_default();
+    Target { scheme: scheme.parse().ok(), authority, path_and_query }
+}
+
 /// `extensions` are those that reqwest-middleware keeps beside the request.
 pub(super) fn save(
     request: &mut Request,
@@ -59,8 +67,7 @@ pub(super) fn save(
 ) -> Saved<Body, Skeleton> {
     let (headers, body) = (mem::take(request.headers_mut()), request.body_mut().take());
     let rest = Skeleton { request: copy(request), has_body: body.is_some() };
-    let head =
-        RequestHead::with_text(request.method(), request.url().as_str(), &headers, extensions);
+    let head = RequestHead::new(request.method(), target(request.url()), &headers, extensions);
     let mut body = Kept::new(body.unwrap_or_default(), head.extensions(), limits);
     *request.headers_mut() = headers;
     *request.body_mut() = rest.has_body.then(|| body.open());

@@ -302,8 +302,8 @@ async fn play(plan: Plan) {
 }
 
 fn any_uri() -> impl Strategy<Value = Uri> {
-    let text = "(https?://|ws://)?([a-z]{1,3}:[a-z]@)?([A-Za-z.]{1,6}|\\[::1\\])?(:[0-9]{1,4})?(/[a-zé%/{}\"]{0,9})?(\\?[a-z=&]{0,5})?(#f)?|\\*";
-    let assembled = "[/?*][a-z?]{0,3}"
+    let text = "(https?://|ws://|://)?([a-z]{1,3}:[a-z]@)?([A-Za-z.]{1,6}|\\[::1\\])?(:[0-9]{1,4})?(/[a-zé%/{}\"]{0,9})?(\\?[a-z=&]{0,5})?(#f)?|\\*";
+    let assembled = "[/?*#][a-z?]{0,3}"
         .prop_filter_map("valid", |path| Some(Uri::from(path.parse::<uri::PathAndQuery>().ok()?)));
     prop_oneof![4 => text.prop_filter_map("valid", |text| text.parse().ok()), 1 => assembled]
 }
@@ -333,7 +333,7 @@ async fn assert_head_survives(request: Request<String>) {
             .collect();
         (
             head.method.clone(),
-            format!("{:?}", head.uri.clone().into_parts()),
+            format!("{:?}", (head.uri.scheme(), head.uri.authority(), head.uri.path_and_query())),
             head.version,
             fields,
             head.extensions.get::<u64>().copied(),

@@ -107,9 +107,6 @@ impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> Body for Reader<B, E> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, E>>> {
         let this = self.get_mut();
-        if this.is_complete {
-            return Poll::Ready(None);
-        }
         if let Some(mut tape) =
             this.tape.as_deref().map(lock).filter(|tape| tape.current_reader == this.id)
         {
@@ -118,6 +115,9 @@ impl<B: Body<Data: Clone, Error: Into<E>> + Unpin, E> Body for Reader<B, E> {
             return Poll::Ready(next.map(|frame| frame.map_err(Into::into)));
         }
         this.tape = None;
+        if this.is_complete {
+            return Poll::Ready(None);
+        }
         // A clean end would pass half a body off as a whole one. Where no `E` can be made, the body
         // falls silent instead, until its connection closes.
         (this.cut_off)().map_or(Poll::Pending, |error| Poll::Ready(Some(Err(error))))
