@@ -53,7 +53,12 @@ impl<K> RetryPolicy<When<K>> {
     {
         let mut call = Call::<Self, (), T, E>::start(self, &mut ());
         loop {
-            if let Break(outcome) = call.settle(self, operation().await) {
+            let outcome = operation().await;
+            let judgement = self.protocol.judge(&(), &outcome);
+            if call.ends_at_once(self, &judgement) {
+                return outcome;
+            }
+            if let Break(outcome) = call.recover(self, outcome, judgement) {
                 return outcome;
             }
             if let Break(outcome) = poll_fn(|cx| call.poll_interlude(self, cx)).await {

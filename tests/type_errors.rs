@@ -29,7 +29,7 @@ fn errors(body: &str, error: &str, call: &str) -> String {
         fn send(request: http::Request<{body}>) {{
             let inner = tower::service_fn(async |_: http::Request<{body}>| Ok::<_, {error}>(http::Response::new(String::new())));
             let mut service = RetryLayer::new(RetryPolicy::http()).layer(inner);
-            let _ = service.{call}(request);
+            let _ = {call};
         }}"
     );
     fs::create_dir_all(project.join("src")).unwrap();
@@ -47,36 +47,43 @@ fn errors(body: &str, error: &str, call: &str) -> String {
 
 #[test]
 fn each_names_its_fix() {
-    for call in ["call", "oneshot"] {
-        assert_eq!(errors("String", "std::io::Error", call), "");
-        for (body, error, phrases) in [
-            (
-                "hyper::body::Incoming",
-                "std::io::Error",
-                [
-                    "cannot send a request body of type `hyper::body::Incoming` again",
-                    "wrap it: `request.map(tower_again::http::ReplayBody::new)`",
-                ],
-            ),
-            (
-                "String",
-                "std::fmt::Error",
-                [
-                    "cannot tell whether an error of type `std::fmt::Error` is transient",
-                    "`.map_err(tower::BoxError::from)`, or implement `tower_again::http::TransportError`",
-                ],
-            ),
-            (
-                "axum_core::body::Body",
-                "std::io::Error",
-                [
-                    "cannot send a request body of type `axum_core::body::Body` again",
-                    "for the body of axum, tonic or reqwest, turn on tower-again's feature of that name",
-                ],
-            ),
-        ] {
-            let errors = errors(body, error, call);
-            assert!(phrases.iter().all(|phrase| errors.contains(phrase)), "{errors}");
+    const BODY_TRAIT: &str = "WrapInReplayBodyOrEnableItsFeature";
+    assert_eq!(errors("String", "std::io::Error", "service.oneshot(request)"), "");
+    for (body, error, lacks, phrases) in [
+        (
+            "hyper::body::Incoming",
+            "std::io::Error",
+            BODY_TRAIT,
+            [
+                "cannot send a request body of type `hyper::body::Incoming` again",
+                "wrap it: `request.map(tower_again::http::ReplayBody::new)`",
+            ],
+        ),
+        (
+            "String",
+            "std::fmt::Error",
+            "`std::fmt::Error: TransportError`",
+            [
+                "cannot tell whether an error of type `std::fmt::Error` is transient",
+                "`.map_err(tower::BoxError::from)`, or implement `tower_again::http::TransportError`",
+            ],
+        ),
+        (
+            "axum_core::body::Body",
+            "std::io::Error",
+            BODY_TRAIT,
+            [
+                "cannot send a request body of type `Body` again",
+                "for the body of axum, tonic or reqwest, turn on tower-again's feature of that name",
+            ],
+        ),
+    ] {
+        // As when the service is passed to axum or tonic.
+        let in_a_bound = errors(body, error, "Service::call(&mut service, request)");
+        assert!(phrases.iter().all(|phrase| in_a_bound.contains(phrase)), "{in_a_bound}");
+        for call in ["service.call(request)", "service.oneshot(request)", "service.ready()"] {
+            let in_a_method_call = errors(body, error, call);
+            assert!(in_a_method_call.contains(lacks), "{in_a_method_call}");
         }
     }
 }

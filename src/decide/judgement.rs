@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::{event::Cause, policy::Hint, report::StopReason};
+use super::{budget::Signal, event::Cause, policy::Hint, report::StopReason};
 
 /// A protocol's reading of one outcome.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +13,18 @@ pub enum Judgement {
     /// An error that no retry would mend.
     Permanent,
     Transient(Failure),
+}
+
+impl Judgement {
+    /// What an answer tells the budget. The procedure speaks for a transient failure.
+    #[inline]
+    pub(crate) fn signal(&self) -> Option<Signal> {
+        match self {
+            Self::Success => Some(Signal::Success),
+            Self::Rejection => Some(Signal::Rejection),
+            Self::Permanent | Self::Transient(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

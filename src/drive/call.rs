@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{protocol::Protocol, timer::Pause};
 use crate::decide::{
-    budget::{Account, Signal},
+    budget::Account,
     judgement::Judgement,
     policy::Policy,
     procedure::{Procedure, Step},
@@ -136,6 +136,39 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
         Poll::Ready(self.finish(policy, Ok(answer), Some(StopReason::Deadline)))
     }
 
+    /// Whether the call ends with its first outcome as it is. The outcome is not passed in, because
+    /// moving it would cost more than all else here.
+    #[inline]
+    pub(crate) fn ends_at_once(&self, policy: &P, judgement: &Judgement) -> bool {
+        if self.procedure.is_some() || matches!(judgement, Judgement::Transient(_)) {
+            return false;
+        }
+        if let (Some(signal), Some(budget)) = (judgement.signal(), policy.budget())
+            && !budget.is_full()
+        {
+            budget.record(&policy.protocol().destination(&self.saved), 1, signal);
+        }
+        true
+    }
+
+    /// Takes an outcome that did not [end the call at once](Self::ends_at_once).
+    #[cold]
+    pub(crate) fn recover(
+        &mut self,
+        policy: &P,
+        outcome: Outcome<P, Req, Res, Err>,
+        judgement: Judgement,
+    ) -> Flow<P, Req, Res, Err> {
+        let terms = policy.protocol().terms(&self.saved).ending_by(self.deadline);
+        let procedure = Self::procedure(&mut self.procedure, policy, &self.saved);
+        if let Judgement::Transient(failure) = judgement {
+            let step = procedure.after_failure(policy, &terms, failure);
+            return self.follow(policy, step, outcome);
+        }
+        let signal = judgement.signal().inspect(|&signal| procedure.record(signal));
+        Break(self.finish(policy, outcome, signal.is_none().then_some(StopReason::Permanent)))
+    }
+
     #[inline]
     fn conclude(
         &mut self,
@@ -143,26 +176,11 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
         outcome: Outcome<P, Req, Res, Err>,
         judgement: Judgement,
     ) -> Flow<P, Req, Res, Err> {
-        let signal = match judgement {
-            Judgement::Success => Some(Signal::Success),
-            Judgement::Rejection => Some(Signal::Rejection),
-            Judgement::Permanent => None,
-            Judgement::Transient(failure) => {
-                let terms = policy.protocol().terms(&self.saved).ending_by(self.deadline);
-                let procedure = Self::procedure(&mut self.procedure, policy, &self.saved);
-                let step = procedure.after_failure(policy, &terms, failure);
-                return self.follow(policy, step, outcome);
-            }
-        };
-        if self.procedure.is_some() {
-            return Break(self.finish_retry(policy, outcome, signal));
+        if self.ends_at_once(policy, &judgement) {
+            Break(outcome)
+        } else {
+            self.recover(policy, outcome, judgement)
         }
-        if let (Some(signal), Some(budget)) = (signal, policy.budget())
-            && !budget.is_full()
-        {
-            budget.record(&policy.protocol().destination(&self.saved), 1, signal);
-        }
-        Break(outcome)
     }
 
     fn unpark(&mut self, policy: &P) -> Flow<P, Req, Res, Err> {
@@ -203,19 +221,6 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
                 }
             },
         }
-    }
-
-    #[cold]
-    fn finish_retry(
-        &mut self,
-        policy: &P,
-        outcome: Outcome<P, Req, Res, Err>,
-        signal: Option<Signal>,
-    ) -> Outcome<P, Req, Res, Err> {
-        if let Some(signal) = signal {
-            Self::procedure(&mut self.procedure, policy, &self.saved).record(signal);
-        }
-        self.finish(policy, outcome, signal.is_none().then_some(StopReason::Permanent))
     }
 
     #[cold]

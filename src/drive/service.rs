@@ -45,11 +45,29 @@ impl<S: Clone, P> Retry<S, P> {
     }
 }
 
+/// Just `S`, but the compiler sees that only once it has inferred `Req`.
+///
+/// Without the delay, an unsupported body or error gives a bare "no method named `call`". With it,
+/// the error names the type and the trait that it lacks.
+type Late<S, Req> = <Req as Known<S>>::Then;
+
+pub trait Known<S> {
+    type Then;
+}
+
+impl<S, Req> Known<S> for Req {
+    type Then = S;
+}
+
 impl<S, P, Req> Service<Req> for Retry<S, P>
 where
     S: Service<Req> + Clone,
     P: Policy,
-    P::Protocol: Protocol<Req, S::Response, S::Error>,
+    P::Protocol: Protocol<
+            Req,
+            <Late<S, Req> as Service<Req>>::Response,
+            <Late<S, Req> as Service<Req>>::Error,
+        >,
 {
     type Response = <P::Protocol as Protocol<Req, S::Response, S::Error>>::Response;
     type Error = S::Error;

@@ -55,6 +55,10 @@ impl Flat {
         str::from_utf8(&self.buffer[self.authority_end..self.path_end]).unwrap_or_default()
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.buffer.shrink_to_fit();
+    }
+
     /// The first value under `name`.
     pub(super) fn get(&self, name: &str) -> Option<&[u8]> {
         let is_named =

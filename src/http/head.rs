@@ -17,7 +17,7 @@ pub(crate) type BudgetKey = dyn Fn(&RequestHead) -> String + Send + Sync;
 pub struct RequestHead {
     method: Method,
     scheme: Option<Scheme>,
-    flat: Flat,
+    pub(super) flat: Flat,
     extensions: Extensions,
     /// Parsed only if a classifier or predicate asks for it.
     uri: OnceCell<Box<Uri>>,
@@ -82,11 +82,12 @@ impl RequestHead {
     /// The host and port, without credentials.
     pub(crate) fn host(&self) -> &str {
         let authority = self.flat.authority();
-        authority.rsplit_once('@').map_or(authority, |(_, host)| host)
+        memchr::memrchr(b'@', authority.as_bytes()).map_or(authority, |at| &authority[at + 1..])
     }
 
     pub(crate) fn path(&self) -> &str {
-        self.flat.path_and_query().split(['?', '#']).next().unwrap_or_default()
+        let text = self.flat.path_and_query();
+        &text[..memchr::memchr2(b'?', b'#', text.as_bytes()).unwrap_or(text.len())]
     }
 
     pub(crate) fn destination(&self, key: Option<&BudgetKey>) -> Cow<'_, str> {

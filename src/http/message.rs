@@ -24,6 +24,8 @@ pub(crate) type SavedOf<R> = Saved<<R as HttpRequest>::Body, <R as HttpRequest>:
 
 impl<B: Replayable, Rest> Saved<B, Rest> {
     pub(crate) fn commit(&mut self) -> Result<(), StopReason> {
+        // In an outage, a great many calls wait at once.
+        self.head.flat.shrink();
         self.body.commit(self.head.extensions())
     }
 

@@ -1,9 +1,4 @@
-use std::{
-    future::poll_fn,
-    mem,
-    ops::ControlFlow::{Break, Continue},
-    sync::Arc,
-};
+use std::{future::poll_fn, mem, ops::ControlFlow::Break, pin::Pin, sync::Arc};
 
 use http::Extensions;
 use reqwest::{Body, Request, Response};
@@ -53,36 +48,46 @@ impl HttpRequest for Outgoing {
     }
 }
 
-#[async_trait::async_trait]
 impl<P, M> Middleware for RetryMiddleware<P>
 where
     P: Policy<Protocol = Http<M>, State: Send> + Send + Sync + 'static,
     M: BodyMode<Response, Response = Response, Reading: Send> + 'static,
 {
-    async fn handle(
-        &self,
+    // What `#[async_trait]` expands to. Its future would hold the request three times over.
+    fn handle<'this, 'ext, 'next, 'call>(
+        &'this self,
         request: Request,
-        extensions: &mut Extensions,
-        next: Next<'_>,
-    ) -> Result<Response, Error> {
-        let mut outgoing = Outgoing(request, extensions.clone());
-        let mut call = Call::<P, Outgoing, Response, Error>::start(&self.policy, &mut outgoing);
-        let mut outcome = next.clone().run(outgoing.0, extensions).await;
-        loop {
-            if let Break(outcome) = call.settle(&self.policy, outcome) {
-                return outcome;
+        extensions: &'ext mut Extensions,
+        next: Next<'next>,
+    ) -> Pin<Box<dyn Future<Output = Result<Response, Error>> + Send + 'call>>
+    where
+        'this: 'call,
+        'ext: 'call,
+        'next: 'call,
+    {
+        let (policy, mut outgoing) = (&self.policy, Outgoing(request, extensions.clone()));
+        let mut call = Call::<P, Outgoing, Response, Error>::start(policy, &mut outgoing);
+        let mut request = outgoing.0;
+        Box::pin(async move {
+            let mut is_retry = false;
+            loop {
+                let outcome = next.clone().run(request, extensions).await;
+                if mem::replace(&mut is_retry, true) {
+                    extensions.remove::<AttemptNumber>();
+                }
+                if let Break(outcome) = call.settle(policy, outcome) {
+                    return outcome;
+                }
+                if let Break(outcome) = poll_fn(|cx| call.poll_interlude(policy, cx)).await {
+                    return outcome;
+                }
+                let original;
+                Outgoing(request, original) = call.rebuild(policy);
+                // What inner middleware left in the extensions stays, and what they took is put back.
+                let mut left = mem::replace(extensions, original);
+                left.remove::<AttemptNumber>();
+                extensions.extend(left);
             }
-            let Outgoing(request, original) =
-                match poll_fn(|cx| call.poll_interlude(&self.policy, cx)).await {
-                    Break(outcome) => return outcome,
-                    Continue(()) => call.rebuild(&self.policy),
-                };
-            // What inner middleware left in the extensions stays, and what they took is put back.
-            let mut left = mem::replace(extensions, original);
-            left.remove::<AttemptNumber>();
-            extensions.extend(left);
-            outcome = next.clone().run(request, extensions).await;
-            extensions.remove::<AttemptNumber>();
-        }
+        })
     }
 }

@@ -57,7 +57,7 @@ impl<B: Replayable> Kept<B> {
 
     /// Makes sure that the next [`open`](Self::open) gives the whole body.
     pub(crate) fn commit(&mut self, extensions: &Extensions) -> Result<(), StopReason> {
-        let Some(recording) = self.recording() else { return Ok(()) };
+        let Inner::Stream(recording, _) = &mut self.0 else { return Ok(()) };
         let reopened = extensions
             .get::<Reopen<B>>()
             .map(|reopen| reopen.again().ok_or(StopReason::BodyFailed))

@@ -14,32 +14,52 @@ use tower::BoxError;
 use super::{limits::Lease, tape::Tape};
 use crate::{StopReason, lock};
 
-pub(super) struct Recording<B: Body>(Arc<Mutex<Tape<B>>>);
+pub(super) struct Recording<B: Body> {
+    tape: Arc<Mutex<Tape<B>>>,
+    next_reader: Start,
+}
+
+/// Where a reader stands before its first frame. Noting it in advance saves a lock.
+#[derive(Clone, Copy)]
+struct Start {
+    id: u32,
+    is_complete: bool,
+}
+
+impl Start {
+    fn of<B: Body<Data: Clone> + Unpin>(tape: &Tape<B>) -> Self {
+        Self { id: tape.current_reader, is_complete: tape.is_end_stream() }
+    }
+}
 
 impl<B: Body<Data: Clone> + Unpin> Recording<B> {
+    #[inline]
     pub(super) fn new(source: B, lease: Option<Lease>) -> Self {
-        Self(Arc::new(Mutex::new(Tape::new(Some(source), lease))))
+        let tape = Tape::new(Some(source), lease);
+        Self { next_reader: Start::of(&tape), tape: Arc::new(Mutex::new(tape)) }
     }
 
+    #[inline]
     pub(super) fn reader(&self) -> Reader<B> {
-        Reader::new(Arc::clone(&self.0))
+        Reader::new(self.next_reader, Arc::clone(&self.tape))
     }
 
     pub(super) fn was_read(&self) -> bool {
-        lock(&self.0).was_read
+        lock(&self.tape).was_read
     }
 
     /// Why the body cannot be sent again. `can_reopen` makes up for an incomplete record.
     pub(super) fn obstacle(&self, can_reopen: bool) -> Option<StopReason> {
-        self.obstacle_in(&lock(&self.0), can_reopen)
+        self.obstacle_in(&lock(&self.tape), can_reopen)
     }
 
     /// Cuts the current reader off, unless there is an obstacle. One lock covers both steps, so
     /// that reader cannot push the record over its limit in between.
-    pub(super) fn rewind(&self, can_reopen: bool) -> Result<(), StopReason> {
-        let mut tape = lock(&self.0);
+    pub(super) fn rewind(&mut self, can_reopen: bool) -> Result<(), StopReason> {
+        let mut tape = lock(&self.tape);
         self.obstacle_in(&tape, can_reopen).map_or(Ok(()), Err)?;
         let waker = tape.rewind();
+        self.next_reader = Start::of(&tape);
         drop(tape);
         if let Some(waker) = waker {
             waker.wake();
@@ -49,7 +69,7 @@ impl<B: Body<Data: Clone> + Unpin> Recording<B> {
 
     fn obstacle_in(&self, tape: &Tape<B>, can_reopen: bool) -> Option<StopReason> {
         // A source that panicked may have lost a frame.
-        if tape.has_failed || self.0.is_poisoned() {
+        if tape.has_failed || self.tape.is_poisoned() {
             return Some(StopReason::BodyFailed);
         }
         (tape.has_gap && !can_reopen).then_some(StopReason::BodyTooLarge)
@@ -59,7 +79,9 @@ impl<B: Body<Data: Clone> + Unpin> Recording<B> {
 impl<B: Body> Drop for Recording<B> {
     fn drop(&mut self) {
         // The last attempt may go on sending long after the call has returned.
-        lock(&self.0).stop_recording();
+        if Arc::strong_count(&self.tape) > 1 {
+            lock(&self.tape).stop_recording();
+        }
     }
 }
 
@@ -75,11 +97,7 @@ pub struct Reader<B: Body, E = <B as Body>::Error> {
 }
 
 impl<B: Body<Data: Clone> + Unpin> Reader<B> {
-    fn new(tape: Arc<Mutex<Tape<B>>>) -> Self {
-        let (id, is_complete) = {
-            let tape = lock(&tape);
-            (tape.current_reader, tape.is_end_stream())
-        };
+    fn new(Start { id, is_complete }: Start, tape: Arc<Mutex<Tape<B>>>) -> Self {
         Self { tape: Some(tape), id, is_complete, cut_off: || None }
     }
 
@@ -89,7 +107,8 @@ impl<B: Body<Data: Clone> + Unpin> Reader<B> {
         error: Option<B::Error>,
         source: Option<B>,
     ) -> Self {
-        Self::new(Arc::new(Mutex::new(Tape::resume(read, error, source))))
+        let tape = Tape::resume(read, error, source);
+        Self::new(Start::of(&tape), Arc::new(Mutex::new(tape)))
     }
 
     /// Sets the error that ends this reader once a later attempt has taken over.

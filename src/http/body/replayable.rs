@@ -8,14 +8,20 @@ use http_body_util::{
 use super::reader::{Reader, superseded_as};
 
 /// A body type of which the layer can make another value with the same bytes.
+///
+/// When a method call fails to resolve, the compiler shows the trait's name and none of its notes.
 #[diagnostic::on_unimplemented(
     message = "tower-again cannot send a request body of type `{Self}` again",
     note = "wrap it: `request.map(tower_again::http::ReplayBody::new)`",
     note = "for the body of axum, tonic or reqwest, turn on tower-again's feature of that name"
 )]
-pub trait Replayable: Body<Data: Clone> + Default + Unpin + 'static {
+pub trait WrapInReplayBodyOrEnableItsFeature:
+    Body<Data: Clone> + Default + Unpin + 'static
+{
     fn storage(&self) -> Storage<Self>;
 }
+
+pub(crate) use WrapInReplayBodyOrEnableItsFeature as Replayable;
 
 #[derive(Debug)]
 pub enum Storage<B: Body> {

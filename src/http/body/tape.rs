@@ -8,6 +8,7 @@ use std::{
 use bytes::Buf;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
+use smallvec::SmallVec;
 
 use super::limits::Lease;
 
@@ -19,7 +20,8 @@ pub(super) type Next<B> = Poll<Option<Result<Frame<<B as Body>::Data>, <B as Bod
 pub(super) struct Tape<B: Body> {
     /// `None` once it has ended.
     source: Option<B>,
-    record: Vec<Entry<B::Data>>,
+    /// Most bodies are one frame.
+    record: SmallVec<[Entry<B::Data>; 1]>,
     /// An error that was taken from the source before its turn.
     error: Option<B::Error>,
     /// The next entry for the current reader. No other reader gets any.
@@ -46,7 +48,7 @@ impl<B: Body> Tape<B> {
     pub(super) fn stop_recording(&mut self) {
         self.is_recording = false;
         if self.cursor == self.record.len() {
-            (self.record, self.cursor, self.lease) = (Vec::new(), 0, None);
+            (self.record, self.cursor, self.lease) = (SmallVec::new(), 0, None);
         }
     }
 }
@@ -56,7 +58,7 @@ impl<B: Body<Data: Clone> + Unpin> Tape<B> {
     pub(super) fn new(source: Option<B>, lease: Option<Lease>) -> Self {
         Self {
             source,
-            record: Vec::new(),
+            record: SmallVec::new(),
             error: None,
             cursor: 0,
             is_recording: lease.is_some(),

@@ -4,7 +4,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http_body::{Body, Frame};
 use tokio::time::sleep;
 
@@ -24,7 +24,7 @@ pub(super) struct Peek<B: Body> {
     /// A body of one frame is never copied. Later frames are joined to it, so that many small ones
     /// take no more memory than their bytes.
     first: Bytes,
-    joined: BytesMut,
+    joined: Vec<u8>,
 }
 
 enum Origin<B: Body> {
@@ -60,7 +60,7 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
             bounds,
             alarm: Alarm::default(),
             first: Bytes::new(),
-            joined: BytesMut::new(),
+            joined: Vec::new(),
         }
     }
 
@@ -75,7 +75,7 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
         let bytes = if self.joined.is_empty() {
             mem::take(&mut self.first)
         } else {
-            mem::take(&mut self.joined).freeze()
+            mem::take(&mut self.joined).into()
         };
         let failed = matches!(end, End::Failed(_));
         let body = match &mut self.origin {
@@ -118,6 +118,11 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
         if self.first.is_empty() && self.joined.is_empty() {
             self.first = data;
         } else {
+            // `Vec` would double its capacity, even past the bound.
+            let needed = self.first.len() + data.len();
+            if needed > self.joined.capacity() - self.joined.len() {
+                self.joined.reserve_exact(needed + self.joined.len().min(self.bounds.bytes));
+            }
             self.joined.extend_from_slice(&mem::take(&mut self.first));
             self.joined.extend_from_slice(&data);
         }
