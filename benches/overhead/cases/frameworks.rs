@@ -1,24 +1,29 @@
 //! Whole calls through reqwest-middleware, an axum router and a tonic client, with no network.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, fmt::Debug};
 
 use axum::{Router, routing::get};
 use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream};
-use http::{Extensions, HeaderMap, Method, Request, Response, uri::PathAndQuery};
+use http::{Extensions, HeaderMap, Method, Request, Response, Uri, uri::PathAndQuery};
 use http_body::Frame;
-use http_body_util::{BodyExt, Full, StreamBody};
+use http_body_util::{BodyExt, Empty, Full, StreamBody};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
 use reqwest_middleware::{ClientBuilder, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
+use tokio::{net::TcpListener, runtime::Builder};
 use tonic::client::{Grpc, GrpcService};
-use tower::{Layer, ServiceExt, layer::layer_fn, service_fn};
+use tower::{Layer, Service, ServiceExt, layer::layer_fn, service_fn};
 use tower_again::{RetryLayer, RetryMiddleware, RetryPolicy, grpc::ServiceConfig};
 
 use super::{
     BARE, Case, OURS, Run, calls,
     peers::{Collect, tower_counter},
-    plain::headers,
-    repeat,
+    plain::{Get, headers},
+    repeat, repeat_on,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -29,6 +34,7 @@ pub fn cases() -> Vec<Case> {
         tonic_unary(),
     ];
     cases.extend([10, 1000].into_iter().flat_map(service_config));
+    cases.push(loopback());
     cases
 }
 
@@ -148,4 +154,30 @@ fn service_config(methods: usize) -> [Case; 2] {
         ),
         Case::new(format!("Load a {methods}-method config"), None, vec![(OURS, load)]),
     ]
+}
+
+/// A whole HTTP/1 call on a warm connection, with client and server on one thread.
+fn loopback() -> Case {
+    fn run<S: Service<Get, Error: Debug> + 'static>(
+        wrap: impl FnOnce(Client<HttpConnector, Empty<Bytes>>) -> S,
+    ) -> Run {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        let uri: Uri = format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();
+        runtime
+            .spawn(axum::serve(listener, Router::new().route("/", get(async || ()))).into_future());
+        let (mut client, headers) =
+            (wrap(Client::builder(TokioExecutor::new()).build_http()), headers(8));
+        repeat_on(runtime, async move || {
+            let mut request = Request::new(Empty::new());
+            (*request.uri_mut(), *request.headers_mut()) = (uri.clone(), headers());
+            client.ready().await.unwrap().call(request).await.unwrap()
+        })
+    }
+    let contenders = vec![
+        (BARE, run(|client| client)),
+        (OURS, run(|client| RetryLayer::new(RetryPolicy::http()).layer(client))),
+        ("tower-counter", run(tower_counter)),
+    ];
+    Case::new("Loopback GET through hyper, 8 headers", None, contenders)
 }

@@ -47,8 +47,11 @@ pub fn paused_runtime() -> Runtime {
     Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
 }
 
-fn repeat<T>(mut call: impl AsyncFnMut() -> T + 'static) -> Run {
-    let runtime = paused_runtime();
+fn repeat<T>(call: impl AsyncFnMut() -> T + 'static) -> Run {
+    repeat_on(paused_runtime(), call)
+}
+
+fn repeat_on<T>(runtime: Runtime, mut call: impl AsyncFnMut() -> T + 'static) -> Run {
     Box::new(move |calls| {
         runtime.block_on(async {
             for _ in 0..calls {

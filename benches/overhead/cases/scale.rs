@@ -61,7 +61,8 @@ async fn read(mut body: impl Body + Unpin) {
 
 fn upload((total, frame): (usize, usize)) -> Case {
     let sink = service_fn(async |request: Request<Stream>| {
-        answer(read(request.into_body()).await, StatusCode::OK).await
+        read(request.into_body()).await;
+        answer((), StatusCode::OK).await
     });
     let body = streams(total, frame);
     let request = move || Request::put("/").body(body()).unwrap();
@@ -79,8 +80,10 @@ fn download(
     let body = streams(total, frame);
     let source =
         service_fn(move |_: Get| std::future::ready(Ok::<_, Infallible>(Response::new(body()))));
-    let read_all =
-        async |response: Response<Stream>| Ok::<(), Infallible>(read(response.into_body()).await);
+    let read_all = async |response: Response<Stream>| {
+        read(response.into_body()).await;
+        Ok::<(), Infallible>(())
+    };
     let ours = RetryLayer::new(policy).layer(source.clone());
     let request = get(HeaderMap::new);
     Case::new(
