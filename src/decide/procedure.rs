@@ -119,6 +119,15 @@ impl<P: Policy> Procedure<P> {
         }
     }
 
+    /// The call's deadline has passed in the middle of an attempt.
+    pub(crate) fn note_cut_off(&mut self) {
+        self.cause = Cause::Timeout;
+        // A first attempt with no time left to retry says nothing about what retries do.
+        if self.attempts > 1 {
+            self.record(Signal::Timeout);
+        }
+    }
+
     pub(crate) fn note_wait(&mut self, wait: Duration) {
         self.waited = self.waited.saturating_add(wait);
         self.waited_since_failure = self.waited_since_failure.saturating_add(wait);

@@ -54,6 +54,8 @@ pub enum Interlude<Reading, Outcome, Leftover> {
     Reading(Box<Reading>),
     Parked(Pause, Box<Outcome>),
     Waiting(Pause, Option<Leftover>),
+    /// The retry goes out as soon as the service is ready.
+    Due,
 }
 
 impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, Err> {
@@ -91,7 +93,9 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
         policy: &P,
         cx: &mut Context<'_>,
     ) -> Poll<Flow<P, Req, Res, Err>> {
-        while let Some(interlude) = self.interlude.as_deref_mut() {
+        loop {
+            // Going on from a call that has ended would send its request again, unchecked.
+            let interlude = self.interlude.as_deref_mut().expect("polled after it had finished");
             let flow = match interlude {
                 Interlude::Reading(reading) => {
                     let (response, judgement) =
@@ -105,18 +109,19 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
                 Interlude::Waiting(pause, leftover) => {
                     leftover.take_if(|leftover| Pin::new(leftover).poll(cx).is_ready());
                     ready!(pause.poll(cx));
-                    self.interlude = None;
+                    *interlude = Interlude::Due;
                     Continue(())
                 }
+                Interlude::Due => return Poll::Ready(Continue(())),
             };
             if flow.is_break() {
                 return Poll::Ready(flow);
             }
         }
-        Poll::Ready(Continue(()))
     }
 
     pub(crate) fn rebuild(&mut self, policy: &P) -> Req {
+        self.interlude = None;
         let attempt = Self::procedure(&mut self.procedure, policy, &self.saved).note_send();
         policy.protocol().rebuild(&mut self.saved, attempt)
     }
@@ -133,6 +138,9 @@ impl<P: Policy<Protocol: Protocol<Req, Res, Err>>, Req, Res, Err> Call<P, Req, R
             ready!(cutoff.alarm.poll(cx, || sleep_until(cutoff.at)));
         }
         let answer = (cutoff.answer)();
+        if self.interlude.is_none() {
+            Self::procedure(&mut self.procedure, policy, &self.saved).note_cut_off();
+        }
         Poll::Ready(self.finish(policy, Ok(answer), Some(StopReason::Deadline)))
     }
 

@@ -73,7 +73,7 @@ where
     fn receive(&self, saved: &SavedOf<Req>, response: Res) -> Result<M::Response, M::Reading> {
         // Only a response that would be kept, to a request that could be repeated, is read whole.
         let could_retry_body =
-            |status| !self.rules.statuses.contains(status) && self.rules.is_idempotent(&saved.head);
+            |status| !self.rules.retries(status) && self.rules.is_idempotent(&saved.head);
         M::receive(response, |status| self.inspection.plan(status, could_retry_body))
     }
 

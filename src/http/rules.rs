@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::Method;
+use http::{Method, StatusCode};
 
 use super::{
     body::Replayable,
@@ -46,6 +46,10 @@ impl Default for Rules {
 }
 
 impl Rules {
+    pub(super) fn retries(&self, status: StatusCode) -> bool {
+        self.statuses.contains(status) || self.any_method_statuses.contains(status)
+    }
+
     pub(super) fn is_idempotent(&self, head: &RequestHead) -> bool {
         head.overrides().idempotent.unwrap_or_else(|| {
             let method = head.method();

@@ -12,7 +12,7 @@ use tower::BoxError;
 
 use crate::http::{
     RequestHead,
-    body::{Kept, Limits, Replayable, Storage, reader::superseded_as},
+    body::{Kept, Limits, Replayable, Storage, superseded::superseded_as},
     head::Target,
     message::{HttpRequest, Saved},
 };

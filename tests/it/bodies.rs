@@ -4,13 +4,14 @@ use std::{convert::Infallible, io, iter, sync::Arc};
 
 use axum::body::Body;
 use bytes::Bytes;
-use futures_util::{FutureExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use http::{Request, Response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, Empty, Full, StreamBody};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::{
     sync::{mpsc, oneshot},
-    time::sleep,
+    time::{sleep, timeout},
 };
 use tokio_test::{assert_pending, task};
 use tower::{BoxError, Service, ServiceExt, service_fn, util::BoxCloneService};
@@ -39,7 +40,7 @@ async fn every_supported_body_is_sent_twice_the_same() {
         full() => JSON,
         Empty::<Bytes>::new() => "",
         JSON.to_owned() => JSON,
-        full().boxed() => JSON,
+        BodyExt::boxed(full()) => JSON,
         full().boxed_unsync() => JSON,
         Body::from(JSON) => JSON,
         Body::empty() => "",
@@ -78,11 +79,11 @@ async fn trailers_are_replayed_through_nested_layers() {
     );
 }
 
-type Turn<B> = (B, oneshot::Sender<u16>);
+type Turns<B> = mpsc::UnboundedReceiver<(B, oneshot::Sender<u16>)>;
 
 /// A server whose every attempt the test plays by hand.
 fn by_hand<B: Send + 'static>()
--> (BoxCloneService<Request<B>, Response<String>, Infallible>, mpsc::UnboundedReceiver<Turn<B>>) {
+-> (BoxCloneService<Request<B>, Response<String>, Infallible>, Turns<B>) {
     let (turns, receiver) = mpsc::unbounded_channel();
     let service = service_fn(move |request: Request<B>| {
         let (answer, status) = oneshot::channel();
@@ -123,7 +124,7 @@ async fn an_old_attempt_that_still_holds_the_body_is_woken_with_an_error() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_old_attempt_never_ends_cleanly_whatever_its_error_type() {
+async fn an_old_attempt_ends_in_an_error_of_its_own_type() {
     async fn old_attempt<B>(body: B) -> Option<bool>
     where
         B: http_body::Body + Unpin + Send + 'static,
@@ -137,11 +138,95 @@ async fn an_old_attempt_never_ends_cleanly_whatever_its_error_type() {
         old.frame().now_or_never().map(|frame| frame.unwrap().is_err())
     }
     let full = || Full::new(Bytes::from("order"));
-    assert_eq!(old_attempt(full().map_err(BoxError::from).boxed()).await, Some(true));
+    assert_eq!(old_attempt(BodyExt::boxed(full().map_err(BoxError::from))).await, Some(true));
     assert_eq!(old_attempt(full().map_err(io::Error::other).boxed_unsync()).await, Some(true));
     assert_eq!(old_attempt(tonic::body::Body::new(full())).await, Some(true));
     assert_eq!(old_attempt(reqwest::Body::wrap(full())).await, Some(true));
-    assert_eq!(old_attempt(full().boxed()).await, None, "`Infallible` leaves only silence");
+    let as_hypers = |never: Infallible| -> hyper::Error { match never {} };
+    assert_eq!(old_attempt(full().map_err(as_hypers).boxed()).await, Some(true));
+}
+
+/// `Infallible` has no error to end the old attempt with, and the retry needs that stream's place.
+#[tokio::test]
+async fn an_old_attempt_that_cannot_fail_is_sent_whole() {
+    let received = Shared::new();
+    let bodies = received.clone();
+    let server = Port::new().accept(move |stream| {
+        let (bodies, turns) = (bodies.clone(), Shared::new());
+        let answer_early =
+            hyper::service::service_fn(move |request: Request<hyper::body::Incoming>| {
+                let (bodies, status) =
+                    (bodies.clone(), if turns.push(()) == 1 { 503 } else { 200 });
+                tokio::spawn(async move { bodies.push(text(request.into_body()).await) });
+                std::future::ready(Response::builder().status(status).body(String::new()))
+            });
+        let mut builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+        builder.max_concurrent_streams(1).serve_connection(TokioIo::new(stream), answer_early)
+    });
+    let slowly = stream::iter(["a", "b", "c"]).then(async |chunk| {
+        (sleep(ms(50)).await, Ok::<_, Infallible>(Frame::data(Bytes::from(chunk)))).1
+    });
+    let body = BodyExt::boxed_unsync(StreamBody::new(slowly));
+    let call = retry(quick(exact()), &client(true)).oneshot(server.request("PUT", body));
+    assert_eq!(report(&timeout(secs(20), call).await.unwrap().unwrap()), (2, None));
+    while received.len() < 2 {
+        sleep(ms(1)).await;
+    }
+    assert_eq!(received.take(), ["abc"; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_attempt_that_reads_on_cannot_hold_up_or_rob_the_new_one() {
+    #[derive(Debug)]
+    struct Opaque;
+    let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+    tokio::spawn(
+        retry(exact(), &server).call(request("PUT", body.map_err(|_| Opaque).boxed_unsync())),
+    );
+    let (mut old, answer) = turns.recv().await.unwrap();
+    answer.send(503).unwrap();
+    let (mut new, _answer) = turns.recv().await.unwrap();
+    {
+        let mut waiting = task::spawn(new.frame());
+        assert_pending!(waiting.poll());
+        // The old attempt asks last, and then loses interest.
+        assert!(old.frame().now_or_never().is_none());
+        sender.send(data("1")).unwrap();
+        assert!(waiting.is_woken());
+    }
+    sender.send(Err("disk".into())).unwrap();
+    assert_eq!(next_chunk(&mut old).await, "1");
+    assert!(old.frame().now_or_never().is_none() && old.frame().now_or_never().is_none());
+    assert_eq!(next_chunk(&mut new).await, "1");
+    assert!(!new.is_end_stream() && new.frame().await.unwrap().is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_half_read_source_does_not_change_the_length_that_a_retry_declares() {
+    let (server, mut turns) = by_hand();
+    // After 4 bytes this says that exactly 0 are left, and then fails.
+    let limited = Body::new(http_body_util::Limited::new(chunks(["aaaa", "bbbb"]), 4));
+    tokio::spawn(retry(exact(), &server).call(request("PUT", limited)));
+    let (mut old, answer) = turns.recv().await.unwrap();
+    next_chunk(&mut old).await;
+    answer.send(503).unwrap();
+    let (new, _answer) = turns.recv().await.unwrap();
+    assert_eq!((new.size_hint().lower(), new.size_hint().upper()), (0, Some(4)));
+    new.collect().await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn small_frames_that_trickle_in_do_not_keep_their_read_buffers_alive() {
+    let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+    tokio::spawn(retry(exact(), &server).call(request("PUT", body)));
+    let (mut body, _answer) = turns.recv().await.unwrap();
+    assert!(body.frame().now_or_never().is_none());
+    for (len, owners) in [(1, 1), (4095, 1), (4096, 2)] {
+        let buffer: Arc<[u8]> = Arc::new([0; 8192]);
+        sender.send(data(Bytes::from_owner(buffer.clone()).slice(..len))).unwrap();
+        assert_eq!(next_chunk(&mut body).await.as_ptr(), buffer.as_ptr());
+        assert_eq!(Arc::strong_count(&buffer), owners);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -456,3 +456,38 @@ async fn the_body_limits_and_the_budget_key_apply() {
         assert_eq!(report(&service.call(call(&format!("/s/m{method}"))).await.unwrap()).0, 4);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_runs_into_the_deadline_is_fined_as_a_timeout() {
+    let (policy, events) = watched(idempotent());
+    let hangs = code(Code::Ok).after(secs(9));
+    for _ in 0..10 {
+        retry(policy.clone(), &script([hangs.clone()])).oneshot(timed("/s/m", "1S")).await.unwrap();
+    }
+    assert_eq!(events.take(), [(1, Cause::Timeout, Action::GiveUp(StopReason::Deadline)); 10]);
+    let mut attempts = Vec::new();
+    for _ in 0..4 {
+        let server = script([code(Code::Unavailable), hangs.clone()]);
+        attempts.push(
+            report(&retry(policy.clone(), &server).oneshot(timed("/s/m", "1S")).await.unwrap()).0,
+        );
+    }
+    assert_eq!(attempts, [2, 2, 2, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_attempts_stream_does_not_look_complete_to_a_tonic_server() {
+    let streams = Shared::new();
+    let server = service_fn(|request: http::Request<tonic::body::Body>| {
+        let decoder =
+            tonic::codec::Codec::decoder(&mut tonic_prost::ProstCodec::<String, String>::default());
+        streams.push(Streaming::new_request(decoder, request.into_body(), None, None));
+        std::future::ready(Ok::<_, Infallible>(Status::unavailable("").into_http::<Body>()))
+    });
+    let (_sender, body) = channel();
+    retry(idempotent().max_retries(1), &server)
+        .oneshot(to("/s/m", "POST", tonic::body::Body::new(body)))
+        .await
+        .unwrap();
+    streams.take()[0].message().await.unwrap_err();
+}

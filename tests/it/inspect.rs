@@ -205,3 +205,11 @@ async fn the_two_options_keep_their_own_limits() {
         assert_eq!(shown.take(), vec![Some(b"0123".to_vec()); attempts]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_failed_does_not_declare_what_was_read_as_its_length() {
+    let limited = || Body::new(http_body_util::Limited::new(chunks(["aaaa", "bbbb"]), 6));
+    let response =
+        retry(slow_down().0, &script([status(200).body(limited)])).oneshot(get()).await.unwrap();
+    assert_eq!(response.body().size_hint().exact(), None);
+}

@@ -1,6 +1,7 @@
 //! Seeded property tests.
 
 use std::{
+    convert::Infallible,
     io,
     sync::{Arc, Mutex},
     task::{Context, Poll},
@@ -8,7 +9,7 @@ use std::{
 
 use axum::body::Body;
 use bytes::Bytes;
-use futures_util::{StreamExt, future::BoxFuture, stream};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri, Version, uri};
 use http_body::Body as _;
 use http_body_util::{BodyExt, StreamBody};
@@ -66,6 +67,8 @@ struct Plan {
     /// Each frame's delay in milliseconds, and its bytes.
     frames: Vec<(u64, Vec<u8>)>,
     has_trailers: bool,
+    /// Whether the body's error type is one that the layer can make.
+    can_be_cut_off: bool,
     body_limit: usize,
     turns: Vec<Turn>,
     max_retries: u32,
@@ -97,6 +100,7 @@ prop_compose! {
         idempotent in any::<bool>(),
         frames in vec((prop_oneof![Just(0), 0..200_u64], vec(any::<u8>(), 0..40)), 0..6),
         has_trailers in any::<bool>(),
+        can_be_cut_off in any::<bool>(),
         body_limit in prop_oneof![0..400_usize, Just(1000)],
         turns in vec(turn(), 7),
         max_retries in 0..6_u32,
@@ -104,7 +108,7 @@ prop_compose! {
         earlier_calls in prop_oneof![Just(0), 0..14_usize],
         cancel_after in option::weighted(0.3, 0..1000_u64),
     ) -> Plan {
-        Plan { idempotent, frames, has_trailers, body_limit, turns, max_retries, max_elapsed, earlier_calls, cancel_after }
+        Plan { idempotent, frames, has_trailers, can_be_cut_off, body_limit, turns, max_retries, max_elapsed, earlier_calls, cancel_after }
     }
 }
 
@@ -116,10 +120,15 @@ struct Received {
     was_polled: bool,
     ended_cleanly: bool,
     was_cut_off: bool,
+    fell_silent: bool,
 }
 
 async fn read_frame(body: &mut Body, received: &Mutex<Received>) -> bool {
-    let frame = body.frame().await;
+    // A server gives up on a body that has fallen silent.
+    let Ok(frame) = timeout(secs(60), body.frame()).await else {
+        received.lock().unwrap().fell_silent = true;
+        return false;
+    };
     let mut received = received.lock().unwrap();
     received.was_polled = true;
     match frame {
@@ -152,7 +161,9 @@ impl Clone for Player {
     }
 }
 
-impl Service<Request<Body>> for Player {
+impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> Service<Request<B>>
+    for Player
+{
     type Response = Response<String>;
     type Error = BoxError;
     type Future = BoxFuture<'static, Result<Response<String>, BoxError>>;
@@ -168,10 +179,11 @@ impl Service<Request<Body>> for Player {
         Poll::Ready(self.is_ready.then_some(()).ok_or("closed".into()))
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
+    fn call(&mut self, request: Request<B>) -> Self::Future {
         assert!(self.is_ready);
         (self.polls, self.is_ready) = (0, false);
-        let (received, mut body) = (Arc::<Mutex<Received>>::default(), request.into_body());
+        let (received, mut body) =
+            (Arc::<Mutex<Received>>::default(), Body::new(request.into_body()));
         let number = self.attempts.push(received.clone());
         let turn = self.turns[number - 1].clone();
         Box::pin(async move {
@@ -248,9 +260,15 @@ async fn play(plan: Plan) {
         polls: 0,
         is_ready: false,
     };
-    let outcome =
-        timeout(plan.cancel_after.map_or(secs(3600), ms), retry(policy, &player).oneshot(request))
-            .await;
+    let call = match plan.can_be_cut_off {
+        true => retry(policy, &player).oneshot(request).boxed_local(),
+        false => {
+            let infallible =
+                |body: Body| body.map_err(|_| -> Infallible { unreachable!() }).boxed_unsync();
+            retry(policy, &player).oneshot(request.map(infallible)).boxed_local()
+        }
+    };
+    let outcome = timeout(plan.cancel_after.map_or(secs(3600), ms), call).await;
     assert!(outcome.is_ok() || plan.cancel_after.is_some(), "the call must end");
     let sent = player.attempts.len();
     sleep(secs(3600)).await;
@@ -273,13 +291,16 @@ async fn play(plan: Plan) {
         let unprocessed = turn.outcome == Outcome::Declined
             || turn.outcome == Outcome::ConnectError && !received.was_polled;
         assert!(is_last || turn.outcome != Outcome::Ok && (plan.idempotent || unprocessed));
+        assert!(!(received.fell_silent && plan.can_be_cut_off));
         assert!(original.starts_with(&received.bytes));
         assert!(
             !received.ended_cleanly
                 || received.bytes == original && received.got_trailers == plan.has_trailers
         );
         assert!(
-            !(is_last && received.was_cut_off && matches!(outcome, Ok(Ok(_)))),
+            !(is_last
+                && (received.was_cut_off || received.fell_silent)
+                && matches!(outcome, Ok(Ok(_)))),
             "a returned response keeps its request body"
         );
     }

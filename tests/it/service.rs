@@ -115,7 +115,9 @@ fn strict(readies: u32) -> Strict {
     Strict { polls: 0, readies: Rc::new(Cell::new(readies)), clones: Rc::default() }
 }
 
-fn on_error<T, E>() -> RetryPolicy<tower_again::When<fn(&Result<T, E>) -> bool>> {
+type IsErr<T, E> = fn(&Result<T, E>) -> bool;
+
+fn on_error<T, E>() -> RetryPolicy<tower_again::When<IsErr<T, E>>> {
     RetryPolicy::when(Result::is_err as _).jitter(jitter::NoJitter)
 }
 
@@ -378,4 +380,13 @@ async fn a_policy_of_the_users_own_is_never_asked_about_an_unsafe_retry() {
         report(&service.oneshot(post()).await.unwrap()),
         (1, Some(StopReason::NotIdempotent))
     );
+}
+
+#[tokio::test]
+async fn polling_a_finished_call_panics_instead_of_sending_it_again() {
+    let server = statuses([200]);
+    let mut call = Box::pin(retry(exact(), &server).call(post()));
+    call.as_mut().await.unwrap();
+    assert_eq!(panic_message(|| _ = task::spawn(call).poll()), "polled after it had finished");
+    assert_eq!(server.attempts(), 1);
 }

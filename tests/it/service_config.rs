@@ -220,3 +220,17 @@ fn an_invalid_config_names_the_path_and_the_rule() {
         "methodConfig"
     );
 }
+
+#[tokio::test]
+async fn a_connection_that_stops_answering_pings_is_unavailable() {
+    let server = Port::new().accept(async |stream| (tokio::time::sleep(secs(60)).await, stream));
+    let endpoint = tonic::transport::Endpoint::new(server.url).unwrap();
+    let channel =
+        endpoint.http2_keep_alive_interval(ms(10)).keep_alive_timeout(ms(10)).connect_lazy();
+    let config = load(config(json!({ "maxAttempts": 2, "retryableStatusCodes": ["UNAVAILABLE"] })));
+    crate::shop::orders_client::OrdersClient::new(retry(config, &channel))
+        .get(String::new())
+        .await
+        .unwrap_err();
+    assert_eq!(server.connections.len(), 2);
+}

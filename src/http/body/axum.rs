@@ -1,7 +1,7 @@
 use axum_core::{Error, body::Body};
 use http_body_util::BodyExt;
 
-use super::{Replayable, Storage, reader::superseded};
+use super::{Replayable, Storage, superseded::superseded};
 
 impl Replayable for Body {
     #[inline]

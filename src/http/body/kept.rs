@@ -4,7 +4,8 @@ use http::Extensions;
 
 use super::{
     limits::{Lease, Limits},
-    reader::{Reader, Recording},
+    reader::Reader,
+    recording::Recording,
     reopen::Reopen,
     replayable::{Replayable, Storage},
 };

@@ -2,12 +2,16 @@
 
 #[cfg(feature = "axum")]
 mod axum;
+mod entry;
 mod kept;
 mod limits;
-pub(crate) mod reader;
+mod reader;
+mod recording;
 mod reopen;
 mod replayable;
+pub(crate) mod superseded;
 mod tape;
+mod waiters;
 pub(super) mod wrapper;
 
 pub(crate) use self::{

@@ -5,7 +5,7 @@ use http_body_util::{
     combinators::{BoxBody, UnsyncBoxBody},
 };
 
-use super::reader::{Reader, superseded_as};
+use super::{reader::Reader, superseded::superseded_as};
 
 /// A body type of which the layer can make another value with the same bytes.
 ///

@@ -8,8 +8,9 @@ use http_body::{Body, Frame, SizeHint};
 use tower::BoxError;
 
 use super::{
-    reader::{Reader, superseded_as},
+    reader::Reader,
     replayable::{Replayable, Storage},
+    superseded::superseded_as,
 };
 
 /// Lets the layer replay a body of any type, such as `hyper::body::Incoming`.

@@ -38,13 +38,17 @@ fn read_hyper(error: &hyper::Error) -> Option<Finding> {
     // Below a user error lies the request body's own error, which may be some other connection's.
     if error.is_user() || error.is_parse() {
         Some(Finding::Permanent)
-    } else if error.is_timeout() {
-        Some(Finding::Transient(Cause::Timeout))
-    } else if error.is_canceled() || error.source().is_none() {
+    } else if error.is_canceled() || error.source().is_none() || has_gone_quiet(error) {
         Some(Finding::Transient(Cause::ConnectionLost))
     } else {
         None
     }
+}
+
+/// When a keep-alive ping or TCP itself times out, the connection is lost, not just one attempt.
+fn has_gone_quiet(error: &hyper::Error) -> bool {
+    let io = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+    error.is_timeout() || io.is_some_and(|io| io.kind() == ErrorKind::TimedOut)
 }
 
 fn read_h2(error: &h2::Error) -> Finding {

@@ -5,7 +5,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http_body::{Body, Frame};
+use http_body::{Body, Frame, SizeHint};
 use tokio::time::sleep;
 
 use super::Bounds;
@@ -18,6 +18,7 @@ use crate::{
 pub(super) struct Peek<B: Body> {
     body: B,
     origin: Origin<B>,
+    size: SizeHint,
     /// What is left of the bounds' bytes.
     bounds: Bounds,
     alarm: Alarm,
@@ -50,6 +51,7 @@ enum End<E> {
 
 impl<B: Replayable<Data = Bytes>> Peek<B> {
     pub(super) fn new(mut body: B, bounds: Bounds) -> Self {
+        let size = body.size_hint();
         let (body, origin) = match body.storage() {
             Storage::Memory(copy) => (copy(&mut body), Origin::Memory(body)),
             Storage::Stream(wrap) => (body, Origin::Stream(wrap)),
@@ -57,6 +59,7 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
         Self {
             body,
             origin,
+            size,
             bounds,
             alarm: Alarm::default(),
             first: Bytes::new(),
@@ -83,11 +86,12 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
             Origin::Stream(wrap) => {
                 let source = mem::take(&mut self.body);
                 let read = (!bytes.is_empty()).then(|| Frame::data(bytes.clone())).into_iter();
-                wrap(match end {
-                    End::More(next) => Reader::resume(read.chain(next), None, Some(source)),
-                    End::Finished => Reader::resume(read, None, None),
-                    End::Failed(error) => Reader::resume(read, Some(error), Some(source)),
-                })
+                let (next, error, source) = match end {
+                    End::More(next) => (next, None, Some(source)),
+                    End::Finished => (None, None, None),
+                    End::Failed(error) => (None, Some(error), Some(source)),
+                };
+                wrap(Reader::resume(self.size.clone(), read.chain(next), error, source))
             }
         };
         Poll::Ready(Peeked { bytes, failed, body })
