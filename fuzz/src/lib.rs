@@ -1,0 +1,56 @@
+//! What the fuzz targets share. They reach each parser through the public interface.
+
+use std::{cell::RefCell, convert::Infallible, future::ready, time::Duration};
+
+use http::{HeaderMap, HeaderValue, Request, Response};
+use tokio::time::Instant;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_again::{Policy, Protocol, RetryLayer};
+
+/// One header for each line. A line's first byte picks its name.
+pub fn headers(names: &[&'static str], data: &[u8]) -> HeaderMap {
+    let lines = data.split(|&byte| byte == b'\n').filter_map(<[u8]>::split_first);
+    let field = |(pick, value): (&u8, &[u8])| {
+        Some((
+            names[usize::from(*pick) % names.len()].parse().ok()?,
+            HeaderValue::from_bytes(value).ok()?,
+        ))
+    };
+    lines.filter_map(field).collect()
+}
+
+/// Calls a server that always gives the same answer. Returns each attempt's time and headers.
+pub fn attempts<P>(
+    policy: P,
+    request: Request<String>,
+    answer: &Response<String>,
+) -> Vec<(Duration, HeaderMap)>
+where
+    P: Policy<Protocol: Protocol<Request<String>, Response<String>, Infallible>>,
+{
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    runtime.block_on(async {
+        let (start, seen) = (Instant::now(), RefCell::new(Vec::new()));
+        let server = service_fn(|request: Request<String>| {
+            seen.borrow_mut().push((start.elapsed(), request.into_parts().0.headers));
+            ready(Ok::<_, Infallible>(answer.clone()))
+        });
+        // A config may ask for waits of centuries, which even a paused clock is slow to pass.
+        let _ = tokio::time::timeout(
+            Duration::from_secs(86_400),
+            RetryLayer::new(policy).layer(server).oneshot(request),
+        )
+        .await;
+        seen.take()
+    })
+}
+
+pub fn unavailable(headers: HeaderMap) -> Response<String> {
+    let mut response = Response::builder().status(503).body(String::new()).unwrap();
+    *response.headers_mut() = headers;
+    response
+}
