@@ -29,7 +29,7 @@ async fn main() -> Result<(), BoxError> {
 
     let policy = RetryPolicy::http().on_event(|event| match event.action {
         Action::Retry(wait) => {
-            println!("attempt {}: {}, waiting {wait:.0?}", event.attempt, event.cause)
+            println!("attempt {}: {}, waiting {} ms", event.attempt, event.cause, wait.as_millis())
         }
         Action::GiveUp(reason) => {
             println!("attempt {}: {}, giving up: {reason}", event.attempt, event.cause)

@@ -25,7 +25,7 @@ use crate::{
 /// Retry settings, deserialized from TOML, JSON, YAML or any other self-describing format.
 ///
 /// Every key is optional, and `configure` applies those that are present. An unknown key or an
-/// impossible value is an error at load. The [guide](crate::guide::configuration) lists the keys.
+/// impossible value is an error at load. `docs/configuration.md` lists the keys.
 #[derive(Clone, Default)]
 pub struct RetryConfig {
     max_retries: Option<u32>,

@@ -11,6 +11,9 @@ impl RetryPolicy<Http> {
     /// An idempotent request (GET, HEAD, OPTIONS, TRACE, PUT, DELETE, QUERY) is retried after a
     /// lost connection, a timeout, or a 408, 429, 500, 502, 503 or 504. Any other request is
     /// retried only when it provably never reached the server.
+    ///
+    /// Put a layer that follows redirects outside the retries. Inside, its failure to connect would
+    /// look like such proof.
     pub fn http() -> Self {
         Self::with_protocol(Http::default())
     }

@@ -17,7 +17,7 @@ use crate::lock;
 /// Each destination has a bucket of 12 tokens. A retry costs one and a success earns one or two, so
 /// retries go on for as long as they work. A call that finds no token is parked: it keeps its
 /// response, waits out its backoff and asks again. Timeouts cost extra, because they signal
-/// overload. The [guide](crate::guide::budget) gives the whole rule and its figures.
+/// overload. `docs/budget.md` gives the whole rule and its figures.
 #[derive(Default)]
 pub struct StandardBudget {
     table: Table,

@@ -91,7 +91,7 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
                     End::Finished => (None, None, None),
                     End::Failed(error) => (None, Some(error), Some(source)),
                 };
-                wrap(Reader::resume(self.size.clone(), read.chain(next), error, source))
+                wrap(Reader::resume(self.size, read.chain(next), error, source))
             }
         };
         Poll::Ready(Peeked { bytes, failed, body })
