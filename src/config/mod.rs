@@ -1,10 +1,10 @@
 //! Settings from a file.
 
 #[cfg(feature = "tonic")]
-mod grpc;
-pub(crate) mod node;
-pub(crate) mod read;
-pub(crate) mod value;
+pub(crate) mod grpc;
+mod node;
+mod read;
+mod value;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -107,10 +107,10 @@ impl<K> RetryPolicy<When<K>> {
 impl<M> RetryPolicy<Http<M>> {
     /// Applies the keys that `config` has, less gRPC's `codes`.
     pub fn configure(mut self, config: &RetryConfig) -> Self {
-        let Http { rules, limits, inspection, .. } = &mut self.protocol;
+        let Http { rules, outbound, inspection, .. } = &mut self.protocol;
         set(&mut rules.statuses, config.statuses);
         set(&mut rules.any_method_statuses, config.retry_any_method_on);
-        limits.change(config.max_body_bytes, config.max_total_body_bytes);
+        outbound.limits.change(config.max_body_bytes, config.max_total_body_bytes);
         set(&mut inspection.start.bytes, config.max_inspect_bytes);
         set(&mut inspection.start.time, config.max_inspect_time);
         if let Some(whole) = &mut inspection.whole {

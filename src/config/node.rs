@@ -3,11 +3,11 @@ use std::fmt;
 use super::value::Value;
 use crate::InvalidSetting;
 
-pub(crate) type Checked<T> = Result<T, InvalidSetting>;
+pub(super) type Checked<T> = Result<T, InvalidSetting>;
 
 /// A value in a config that knows its path, so that every error can name it.
 #[derive(Clone, Copy)]
-pub(crate) struct Node<'a> {
+pub(super) struct Node<'a> {
     value: &'a Value,
     place: Place<'a>,
 }
@@ -28,16 +28,16 @@ pub(super) fn same_name(a: &str, b: &str) -> bool {
 }
 
 impl<'a> Node<'a> {
-    pub(crate) fn root(value: &'a Value) -> Self {
+    pub(super) fn root(value: &'a Value) -> Self {
         Self { value, place: Place::Root }
     }
 
-    pub(crate) fn must_be(&self, rule: &str) -> InvalidSetting {
+    pub(super) fn must_be(&self, rule: &str) -> InvalidSetting {
         InvalidSetting::new(self.to_string(), format!("must be {rule}"))
     }
 
     /// A `null` counts as absent.
-    pub(crate) fn get(&'a self, key: &'a str) -> Checked<Option<Self>> {
+    pub(super) fn get(&'a self, key: &'a str) -> Checked<Option<Self>> {
         let mut found = self
             .table()?
             .iter()
@@ -49,7 +49,7 @@ impl<'a> Node<'a> {
     }
 
     /// Reads the value under `key`, if there is one.
-    pub(crate) fn read<T>(
+    pub(super) fn read<T>(
         &'a self,
         key: &'a str,
         read: impl FnOnce(&Node<'_>) -> Checked<T>,
@@ -57,7 +57,7 @@ impl<'a> Node<'a> {
         self.get(key)?.as_ref().map(read).transpose()
     }
 
-    pub(crate) fn require(&'a self, key: &'a str) -> Checked<Self> {
+    pub(super) fn require(&'a self, key: &'a str) -> Checked<Self> {
         self.get(key)?.ok_or_else(|| self.child(key, self.value).must_be("present"))
     }
 
@@ -70,7 +70,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    pub(crate) fn items(&'a self) -> Checked<impl Iterator<Item = Self>> {
+    pub(super) fn items(&'a self) -> Checked<impl Iterator<Item = Self>> {
         let Value::List(items) = self.value else { return Err(self.must_be("a list")) };
         Ok(items
             .iter()
@@ -78,13 +78,13 @@ impl<'a> Node<'a> {
             .map(move |(index, value)| Self { value, place: Place::Index(self, index) }))
     }
 
-    pub(crate) fn text(&self) -> Checked<&'a str> {
+    pub(super) fn text(&self) -> Checked<&'a str> {
         let Value::Text(text) = self.value else { return Err(self.must_be("a string")) };
         Ok(text.trim())
     }
 
     /// Protobuf's JSON and environment variables both put numbers in strings.
-    pub(crate) fn number(&self) -> Checked<f64> {
+    pub(super) fn number(&self) -> Checked<f64> {
         match self.value {
             Value::Number(number) => Some(*number),
             Value::Text(text) => text.trim().parse().ok(),
@@ -93,14 +93,14 @@ impl<'a> Node<'a> {
         .ok_or_else(|| self.must_be("a number"))
     }
 
-    pub(crate) fn whole<T: TryFrom<u64>>(&self) -> Checked<T> {
+    pub(super) fn whole<T: TryFrom<u64>>(&self) -> Checked<T> {
         let number = self.number().ok().filter(|number| *number >= 0.0 && number.fract() == 0.0);
         let number = number.ok_or_else(|| self.must_be("a whole number, not negative"))?;
         T::try_from(number as u64).map_err(|_| self.must_be(&format!("smaller than {number}")))
     }
 
     /// Passes the number to a constructor, and puts this node's path in the constructor's error.
-    pub(crate) fn number_for<T>(&self, construct: impl FnOnce(f64) -> Checked<T>) -> Checked<T> {
+    pub(super) fn number_for<T>(&self, construct: impl FnOnce(f64) -> Checked<T>) -> Checked<T> {
         construct(self.number()?)
             .map_err(|invalid| InvalidSetting { setting: self.to_string(), ..invalid })
     }

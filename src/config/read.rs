@@ -132,7 +132,7 @@ pub(super) fn budget(node: &Node<'_>) -> Checked<BudgetKind> {
     })
 }
 
-pub(crate) fn throttle(max_tokens: &Node<'_>, token_ratio: &Node<'_>) -> Checked<(f64, f64)> {
+pub(super) fn throttle(max_tokens: &Node<'_>, token_ratio: &Node<'_>) -> Checked<(f64, f64)> {
     let check = |node: &Node<'_>| node.number_for(|number| Throttle::check("", number));
     Ok((check(max_tokens)?, check(token_ratio)?))
 }
@@ -156,7 +156,7 @@ fn status_range(node: &Node<'_>) -> Option<RangeInclusive<u16>> {
     Some(low.trim().parse().ok()?..=high.trim().parse().ok()?).filter(|range| !range.is_empty())
 }
 
-pub(crate) fn codes(node: &Node<'_>) -> Checked<Vec<i32>> {
+pub(super) fn codes(node: &Node<'_>) -> Checked<Vec<i32>> {
     const NAMES: [&str; 17] = [
         "OK",
         "CANCELLED",

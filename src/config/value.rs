@@ -3,7 +3,7 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 /// A parsed config. `serde_json::Value` would silently drop a repeated key, and turn NaN into null.
-pub(crate) enum Value {
+pub(super) enum Value {
     Null,
     Bool,
     Number(f64),

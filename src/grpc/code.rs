@@ -10,7 +10,7 @@ impl Codes {
         self.0 >> code as u32 & 1 == 1
     }
 
-    pub(super) fn is_empty(self) -> bool {
+    pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
     }
 }

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 /// Values by method (`shop.Orders/Get`), by service (`shop.Orders`) and for all (the empty name).
 #[derive(Clone)]
-pub(super) struct ByMethod<T>(HashMap<String, T>);
+pub(crate) struct ByMethod<T>(HashMap<String, T>);
 
 impl<T> Default for ByMethod<T> {
     fn default() -> Self {
@@ -12,13 +12,13 @@ impl<T> Default for ByMethod<T> {
 
 impl<T> ByMethod<T> {
     /// Of duplicate names, the first wins.
-    pub(super) fn insert(&mut self, name: String, value: T) {
+    pub(crate) fn insert(&mut self, name: String, value: T) {
         self.0.entry(name).or_insert(value);
     }
 
     /// The value with the most specific name for a request's path.
     #[inline]
-    pub(super) fn get(&self, path: &str) -> Option<&T> {
+    pub(crate) fn get(&self, path: &str) -> Option<&T> {
         if self.0.is_empty() {
             return None;
         }

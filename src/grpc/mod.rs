@@ -4,17 +4,15 @@
 
 mod body;
 pub(crate) mod code;
-mod methods;
+pub(crate) mod methods;
 mod protocol;
 mod rules;
-#[cfg(feature = "serde")]
-mod service_config;
 mod settings;
 mod timeout;
 
 pub use self::protocol::Grpc;
 #[cfg(feature = "serde")]
-pub use self::service_config::ServiceConfig;
+pub use crate::config::grpc::service_config::ServiceConfig;
 
 /// A tonic channel with retries, as in `OrdersClient<RetryChannel>`.
 pub type RetryChannel<P = crate::RetryPolicy<Grpc>> = crate::Retry<tonic::transport::Channel, P>;

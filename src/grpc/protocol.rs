@@ -3,7 +3,6 @@ use std::{
     convert::Infallible,
     fmt,
     future::Ready,
-    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -24,9 +23,9 @@ use crate::{
     drive::{protocol::Cutoff, timer::Alarm},
     http::{
         TransportError,
-        body::{Limits, Replayable},
-        head::BudgetKey,
+        body::Replayable,
         message::{HttpRequest, Saved},
+        outbound::{HttpOrGrpc, Outbound},
     },
 };
 
@@ -35,9 +34,8 @@ use crate::{
 pub struct Grpc {
     pub(crate) rules: Rules,
     /// Empty unless some method has a timeout, so that most calls look nothing up.
-    pub(super) timeouts: ByMethod<Option<Duration>>,
-    pub(crate) limits: Arc<Limits>,
-    pub(super) budget_key: Option<Arc<BudgetKey>>,
+    pub(crate) timeouts: ByMethod<Option<Duration>>,
+    pub(crate) outbound: Outbound,
 }
 
 #[expect(missing_debug_implementations, reason = "it holds headers and a body")]
@@ -69,7 +67,7 @@ where
         }
         SavedCall {
             deadline: limit.and_then(|limit| Instant::now().checked_add(limit)),
-            request: request.save(&self.limits),
+            request: request.save(&self.outbound.limits),
             alarm: Alarm::default(),
         }
     }
@@ -121,7 +119,7 @@ where
     }
 
     fn destination<'a>(&self, saved: &'a SavedCall<B>) -> Cow<'a, str> {
-        saved.request.head.destination(self.budget_key.as_deref())
+        self.outbound.destination(&saved.request.head)
     }
 
     fn attach(response: &mut Response<R>, report: RetryReport) {
@@ -133,6 +131,12 @@ where
         // Nobody else can make the channel's error type, so the deadline comes as a response.
         let answer = || Status::deadline_exceeded("the call's deadline passed").into_http();
         Some(Cutoff { at: saved.deadline?, alarm: &mut saved.alarm, answer })
+    }
+}
+
+impl HttpOrGrpc for Grpc {
+    fn outbound(&mut self) -> &mut Outbound {
+        &mut self.outbound
     }
 }
 

@@ -19,7 +19,7 @@ pub(crate) struct Rules {
     /// The codes that those methods are retried on.
     pub(crate) codes: Codes,
     /// The codes that a service config gives each method.
-    pub(super) configured: ByMethod<Codes>,
+    pub(crate) configured: ByMethod<Codes>,
 }
 
 impl Default for Rules {

@@ -1,11 +1,9 @@
 //! The builder methods that only gRPC policies have.
 
-use std::sync::Arc;
-
 use tonic::Code;
 
 use super::Grpc;
-use crate::{InvalidSetting, RetryPolicy, decide::invalid::or_panic, http::RequestHead};
+use crate::{InvalidSetting, RetryPolicy, decide::invalid::or_panic};
 
 impl RetryPolicy<Grpc> {
     /// Retries any gRPC call that provably never arrived. Methods that you declare idempotent are
@@ -35,27 +33,6 @@ impl RetryPolicy<Grpc> {
     /// Retries idempotent methods on exactly these codes. Default: UNAVAILABLE.
     pub fn codes(mut self, codes: impl IntoIterator<Item = Code>) -> Self {
         self.protocol.rules.codes = codes.into_iter().collect();
-        self
-    }
-
-    /// Limits the bytes recorded of one call's messages. Default: 5 MiB.
-    pub fn max_body_bytes(mut self, bytes: usize) -> Self {
-        self.protocol.limits.change(Some(bytes), None);
-        self
-    }
-
-    /// Limits the bytes recorded of all calls' messages at once. Default: 64 MiB.
-    pub fn max_total_body_bytes(mut self, bytes: usize) -> Self {
-        self.protocol.limits.change(None, Some(bytes));
-        self
-    }
-
-    /// Chooses the budget's bucket for a call. By default a channel's calls share one.
-    pub fn budget_key(
-        mut self,
-        key: impl Fn(&RequestHead) -> String + Send + Sync + 'static,
-    ) -> Self {
-        self.protocol.budget_key = Some(Arc::new(key));
         self
     }
 }

@@ -1,4 +1,4 @@
-use std::{borrow::Cow, cell::OnceCell, fmt};
+use std::{cell::OnceCell, fmt};
 
 use http::{
     Extensions, HeaderMap, Method, Uri,
@@ -10,8 +10,6 @@ use super::{
     overrides::{AttemptNumber, Overrides},
 };
 use crate::decide::judgement::Terms;
-
-pub(crate) type BudgetKey = dyn Fn(&RequestHead) -> String + Send + Sync;
 
 /// A request without its body, as it was when it reached the layer.
 pub struct RequestHead {
@@ -88,10 +86,6 @@ impl RequestHead {
     pub(crate) fn path(&self) -> &str {
         let text = self.flat.path_and_query();
         &text[..memchr::memchr2(b'?', b'#', text.as_bytes()).unwrap_or(text.len())]
-    }
-
-    pub(crate) fn destination(&self, key: Option<&BudgetKey>) -> Cow<'_, str> {
-        key.map_or_else(|| self.host().into(), |key| key(self).into())
     }
 
     pub(crate) fn overrides(&self) -> Overrides {

@@ -11,6 +11,7 @@ pub(crate) mod head;
 pub(crate) mod hint;
 pub(crate) mod inspect;
 pub(crate) mod message;
+pub(crate) mod outbound;
 mod overrides;
 mod protocol;
 mod rules;

@@ -2,17 +2,15 @@ use std::{
     borrow::Cow,
     fmt,
     marker::PhantomData,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use super::{
-    body::Limits,
     drain::Drain,
     error::TransportError,
-    head::BudgetKey,
     inspect::{BodyMode, Inspection, Seen, Unread},
     message::{HttpRequest, HttpResponse, SavedOf},
+    outbound::{HttpOrGrpc, Outbound},
     rules::Rules,
 };
 use crate::{
@@ -26,9 +24,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Http<M = Unread> {
     pub(crate) rules: Rules,
-    pub(crate) limits: Arc<Limits>,
+    pub(crate) outbound: Outbound,
     pub(crate) inspection: Inspection,
-    pub(super) budget_key: Option<Arc<BudgetKey>>,
     pub(super) mode: PhantomData<M>,
 }
 
@@ -36,9 +33,8 @@ impl Default for Http {
     fn default() -> Self {
         Self {
             rules: Rules::default(),
-            limits: Arc::default(),
+            outbound: Outbound::default(),
             inspection: Inspection::default(),
-            budget_key: None,
             mode: PhantomData,
         }
     }
@@ -58,7 +54,7 @@ where
 
     #[inline]
     fn save(&self, request: &mut Req) -> SavedOf<Req> {
-        request.save(&self.limits)
+        request.save(&self.outbound.limits)
     }
 
     fn commit(&self, saved: &mut SavedOf<Req>) -> Result<(), StopReason> {
@@ -101,7 +97,7 @@ where
     }
 
     fn destination<'a>(&self, saved: &'a SavedOf<Req>) -> Cow<'a, str> {
-        saved.head.destination(self.budget_key.as_deref())
+        self.outbound.destination(&saved.head)
     }
 
     fn discard(response: M::Response) -> Option<Self::Leftover> {
@@ -110,6 +106,12 @@ where
 
     fn attach(response: &mut M::Response, report: RetryReport) {
         response.extensions_mut().insert(report);
+    }
+}
+
+impl<M> HttpOrGrpc for Http<M> {
+    fn outbound(&mut self) -> &mut Outbound {
+        &mut self.outbound
     }
 }
 

@@ -113,29 +113,6 @@ impl<M> RetryPolicy<Http<M>> {
         self
     }
 
-    /// Limits the bytes recorded of one streamed request body. Default: 5 MiB.
-    ///
-    /// A larger body is still sent whole, once. See [`Reopen`](super::Reopen) to retry it.
-    pub fn max_body_bytes(mut self, bytes: usize) -> Self {
-        self.protocol.limits.change(Some(bytes), None);
-        self
-    }
-
-    /// Limits the bytes recorded of all streamed request bodies at once. Default: 64 MiB.
-    pub fn max_total_body_bytes(mut self, bytes: usize) -> Self {
-        self.protocol.limits.change(None, Some(bytes));
-        self
-    }
-
-    /// Chooses the budget's bucket for a request. Default: the URI's host and port.
-    pub fn budget_key(
-        mut self,
-        key: impl Fn(&RequestHead) -> String + Send + Sync + 'static,
-    ) -> Self {
-        self.protocol.budget_key = Some(Arc::new(key));
-        self
-    }
-
     /// Shows the classifier the start of the body of responses with these statuses.
     ///
     /// The caller still gets the same bytes, trailers and errors.
@@ -175,9 +152,9 @@ impl<M> RetryPolicy<Http<M>> {
     }
 
     fn reading_bodies(self) -> RetryPolicy<Http<Inspect>> {
-        let Http { rules, limits, inspection, budget_key, mode: _ } = self.protocol;
+        let Http { rules, outbound, inspection, mode: _ } = self.protocol;
         RetryPolicy {
-            protocol: Http { rules, limits, inspection, budget_key, mode: PhantomData },
+            protocol: Http { rules, outbound, inspection, mode: PhantomData },
             rules: self.rules,
         }
     }

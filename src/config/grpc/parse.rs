@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tonic::Code;
 
-use super::{Schedule, ServiceConfig};
+use super::service_config::{Schedule, ServiceConfig};
 use crate::{
     InvalidSetting, RetryPolicy,
     backoff::Exponential,

@@ -1,3 +1,8 @@
+//! gRPC settings from a file.
+
+mod parse;
+pub(crate) mod service_config;
+
 use tonic::Code;
 
 use super::{RetryConfig, set};
@@ -9,7 +14,7 @@ impl RetryPolicy<Grpc> {
         let codes =
             config.codes.as_ref().map(|codes| codes.iter().copied().map(Code::from_i32).collect());
         set(&mut self.protocol.rules.codes, codes);
-        self.protocol.limits.change(config.max_body_bytes, config.max_total_body_bytes);
+        self.protocol.outbound.limits.change(config.max_body_bytes, config.max_total_body_bytes);
         config.apply(self)
     }
 }

@@ -1,15 +1,14 @@
 //! A gRPC service config as a policy.
 
-mod parse;
-
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{Grpc, methods::ByMethod};
+use super::parse;
 use crate::{
     Attempt, Decision, Event, InvalidSetting, Policy, RetryPolicy,
     backoff::{Exponential, scale},
     budget::Budget,
     decide::pace::{Pace, Position},
+    grpc::{Grpc, methods::ByMethod},
     jitter::Proportional,
 };
 
@@ -23,15 +22,15 @@ const JITTER: f64 = 0.2;
 #[derive(Clone)]
 #[must_use]
 pub struct ServiceConfig {
-    base: RetryPolicy<Grpc>,
-    schedules: ByMethod<Option<Schedule>>,
+    pub(super) base: RetryPolicy<Grpc>,
+    pub(super) schedules: ByMethod<Option<Schedule>>,
 }
 
 #[derive(Clone)]
-struct Schedule {
-    max_retries: u32,
-    backoff: Arc<Exponential>,
-    max_backoff: Duration,
+pub(super) struct Schedule {
+    pub(super) max_retries: u32,
+    pub(super) backoff: Arc<Exponential>,
+    pub(super) max_backoff: Duration,
 }
 
 impl ServiceConfig {
