@@ -117,3 +117,19 @@ fn a_gibibyte_upload_is_not_copied_and_not_held() {
         "{measured:?}"
     );
 }
+
+#[test]
+fn a_waiting_call_holds_little_more_than_its_head() {
+    let mut service =
+        RetryLayer::new(RetryPolicy::http().without_budget()).layer(service_fn(answer));
+    let (head, mut waiting) = (70_000, None);
+    let held = measure_async(async {
+        let request = Request::get("http://down/")
+            .header("a", "x".repeat(head))
+            .header("b", "y")
+            .body(Empty::<Bytes>::new())
+            .unwrap();
+        assert!(waiting.insert(Box::pin(service.call(request))).now_or_never().is_none());
+    });
+    assert!(held.bytes_current < head as i64 + 1000, "{held:?}");
+}

@@ -423,3 +423,26 @@ async fn a_discarded_response_cannot_hold_the_call_up() {
     retry(exact(), &server).oneshot(get()).await.unwrap();
     assert_eq!((server.gaps(), read.len()), (vec![100, 200, 400], 257));
 }
+
+#[tokio::test(start_paused = true)]
+async fn trailers_cost_their_bytes_and_the_overhead_of_each_field() {
+    let cost = 2 * OVERHEAD + "checksum42".len();
+    for (limit, attempts) in [(cost, 2), (cost - 1, 1)] {
+        let call = retry(exact().max_body_bytes(limit), &statuses([503, 200]))
+            .oneshot(request("PUT", frames([trailers()])));
+        assert_eq!(report(&call.await.unwrap()).0, attempts);
+    }
+}
+
+#[tokio::test]
+async fn a_wrapped_empty_body_is_still_sent_as_no_body() {
+    let (server, mut turns) = by_hand();
+    tokio::spawn(
+        retry(quick(exact()), &server).call(request("DELETE", ReplayBody::new(String::new()))),
+    );
+    for status in [503, 200] {
+        let (body, answer) = turns.recv().await.unwrap();
+        assert!(body.is_end_stream() && body.size_hint().exact() == Some(0));
+        answer.send(status).unwrap();
+    }
+}

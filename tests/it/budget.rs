@@ -307,3 +307,11 @@ async fn a_budget_of_the_users_own_hears_what_counts() {
         expected.map(|(attempt, signal)| ("server".to_owned(), attempt, signal))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_body_is_lost_is_not_parked() {
+    let (policy, start) = (drained().await.max_body_bytes(0), Instant::now());
+    let response =
+        retry(policy, &statuses([503])).oneshot(request("PUT", chunks(["order"]))).await.unwrap();
+    assert_eq!((report(&response), start.elapsed()), ((1, Some(StopReason::BodyTooLarge)), ms(0)));
+}

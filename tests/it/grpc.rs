@@ -491,3 +491,13 @@ async fn an_old_attempts_stream_does_not_look_complete_to_a_tonic_server() {
         .unwrap();
     streams.take()[0].message().await.unwrap_err();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_first_attempt_that_runs_into_the_deadline_leaves_the_throttle_alone() {
+    let policy = idempotent().budget(Arc::new(Throttle::new(4.0, 1.0)));
+    retry(policy.clone(), &script([code(Code::Ok).after(secs(9))]))
+        .oneshot(timed("/s/m", "1S"))
+        .await
+        .unwrap();
+    assert_eq!(attempts(policy, call("/s/m"), code(Code::Unavailable)).await, 2);
+}

@@ -1,6 +1,6 @@
 //! Faults on real sockets, so that the errors are hyper's and h2's own.
 
-use std::{collections::HashSet, convert::Infallible, sync::Arc};
+use std::{collections::HashSet, convert::Infallible, io, sync::Arc};
 
 use axum::body::Body;
 use futures_util::future::join_all;
@@ -12,7 +12,10 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     service::TowerToHyperService,
 };
-use tokio::{io::AsyncReadExt, time::sleep};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::sleep,
+};
 use tokio_rustls::{TlsAcceptor, rustls};
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_again::{Action, Cause, RetryLayer, RetryPolicy, StopReason, http::ReplayBody};
@@ -126,16 +129,18 @@ async fn a_refused_stream_is_proof_and_any_other_reset_is_not() {
 #[tokio::test]
 async fn a_goaway_is_no_proof_even_if_it_says_refused_stream() {
     for (method, attempts) in [("POST", 1), ("GET", 4)] {
-        let server = Port::new().accept(|stream| async move {
-            let mut connection = h2::server::handshake(stream).await.unwrap();
-            let _request = connection.accept().await;
-            connection.abrupt_shutdown(h2::Reason::REFUSED_STREAM);
-            while connection.accept().await.is_some() {}
+        // An empty SETTINGS frame, then a GOAWAY with last stream 0 and the code REFUSED_STREAM.
+        const FRAMES: &[u8] = b"\0\0\0\x04\0\0\0\0\0\0\0\x08\x07\0\0\0\0\0\0\0\0\0\0\0\0\x07";
+        let server = Port::new().accept(|mut stream| async move {
+            sleep(ms(30)).await;
+            stream.write_all(FRAMES).await.unwrap();
+            stream.read_to_end(&mut Vec::new()).await.is_ok()
         });
-        retry(quick(exact()), &client(true))
+        let error = retry(quick(exact()), &client(true))
             .oneshot(server.request(method, String::new()))
             .await
             .unwrap_err();
+        assert!(format!("{error:?}").contains("REFUSED_STREAM, Remote"), "{error:?}");
         assert_eq!(server.connections.len(), attempts);
     }
 }
@@ -325,5 +330,25 @@ async fn a_gateway_replays_an_incoming_body_after_an_early_answer() {
             [None, Some(b"one two three".to_vec())],
             "the first attempt must end in an error"
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tcp_timeout_is_a_lost_connection_and_a_tls_alert_is_permanent() {
+    for (kind, causes) in
+        [(io::ErrorKind::TimedOut, &[Cause::ConnectionLost][..]), (io::ErrorKind::InvalidData, &[])]
+    {
+        let failing = service_fn(async |request: Request<String>| {
+            let socket = tokio_test::io::Builder::new()
+                .write(b"GET / HTTP/1.1\r\n\r\n")
+                .read_error(kind.into())
+                .build();
+            let (mut sender, connection) =
+                hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
+            tokio::join!(sender.send_request(request), connection).0
+        });
+        let (policy, events) = watched(exact().max_retries(0));
+        retry(policy, &failing).oneshot(Request::default()).await.unwrap_err();
+        assert_eq!(events.map(|event| event.1), causes);
     }
 }
