@@ -8,7 +8,7 @@ use hyper_util::client::legacy::{self, pool};
 use super::fault::{Finding, Link, chain, read_io};
 use crate::Cause;
 
-super::transport_errors!(hyper::Error, legacy::Error, h2::Error);
+transport_errors!(hyper::Error, legacy::Error, h2::Error);
 
 pub(super) fn read(link: &Link) -> Option<Finding> {
     if let Some(error) = link.downcast_ref::<legacy::Error>() {

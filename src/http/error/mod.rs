@@ -1,5 +1,15 @@
 //! Reads transport errors. It matches on types, never on message text.
 
+macro_rules! transport_errors {
+    ($($error:ty),+) => {$(
+        impl $crate::http::TransportError for $error {
+            fn as_error(&self) -> &(dyn std::error::Error + 'static) {
+                self
+            }
+        }
+    )+};
+}
+
 mod fault;
 #[cfg(feature = "hyper")]
 mod hyper;
@@ -46,17 +56,6 @@ impl TransportError for tower::BoxError {
         &**self
     }
 }
-
-macro_rules! transport_errors {
-    ($($error:ty),+) => {$(
-        impl $crate::http::TransportError for $error {
-            fn as_error(&self) -> &(dyn std::error::Error + 'static) {
-                self
-            }
-        }
-    )+};
-}
-use transport_errors;
 
 transport_errors!(
     Infallible,

@@ -1,7 +1,7 @@
 use super::fault::{Finding, Link};
 use crate::Cause;
 
-super::transport_errors!(reqwest::Error);
+transport_errors!(reqwest::Error);
 
 pub(super) fn read(link: &Link) -> Option<Finding> {
     let error = link.downcast_ref::<reqwest::Error>()?;

@@ -2,7 +2,7 @@ use reqwest_middleware::Error;
 
 use super::fault::{Finding, Link};
 
-super::transport_errors!(Error);
+transport_errors!(Error);
 
 pub(super) fn read(link: &Link) -> Option<Finding> {
     // An inner middleware may fail in a request of its own, after ours was processed.

@@ -4,7 +4,7 @@ use super::{
 };
 use crate::Cause;
 
-super::transport_errors!(tonic::transport::Error, tonic::Status);
+transport_errors!(tonic::transport::Error, tonic::Status);
 
 pub(super) fn read(link: &Link) -> Option<Finding> {
     if link.is::<tonic::ConnectError>() {
