@@ -1,4 +1,4 @@
-//! `tests/couchbase.rs` compiles this file outside the crate, so it can use only public items.
+//! `tests/it/couchbase.rs` compiles this file outside the crate, so it can use only public items.
 
 use std::time::Duration;
 
