@@ -2,9 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tonic::Code;
-
-use super::service_config::{Schedule, ServiceConfig};
+use super::{
+    code_set,
+    service_config::{Schedule, ServiceConfig},
+};
 use crate::{
     InvalidSetting, RetryPolicy,
     backoff::Exponential,
@@ -80,10 +81,7 @@ fn retry_policy(entry: &Node<'_>) -> Checked<Option<(Codes, Schedule)>> {
     if let Some(hedging) = entry.get("hedgingPolicy")? {
         return Err(hedging.must_be("absent when there is a retryPolicy"));
     }
-    let codes: Codes = read::codes(&policy.require("retryableStatusCodes")?)?
-        .into_iter()
-        .map(Code::from_i32)
-        .collect();
+    let codes = code_set(&read::codes(&policy.require("retryableStatusCodes")?)?);
     if codes.is_empty() {
         return Ok(None);
     }
