@@ -5,7 +5,10 @@
 
 mod cases;
 
-use std::time::{Duration, Instant};
+use std::{
+    hint::black_box,
+    time::{Duration, Instant},
+};
 
 use cases::{BARE, Case, FLOOR, OURS, Run};
 
@@ -37,11 +40,21 @@ fn measure(case: &mut Case) -> Vec<Vec<f64>> {
     let (start, mut times) = (Instant::now(), vec![Vec::new(); calls.len()]);
     for round in (0..MOST_ROUNDS).take_while(|_| start.elapsed() < TIME) {
         for index in (0..calls.len()).map(|place| (place + round) % calls.len()) {
-            let took = time(&mut case.contenders[index].1, calls[index]);
+            let run = &mut case.contenders[index].1;
+            let took = deeper(round, &mut || time(run, calls[index]));
             times[index].push(took.as_secs_f64() * 1e9 / calls[index] as f64);
         }
     }
     times
+}
+
+/// A value that straddles two pages of the stack is slow to move, so each round runs at its own depth.
+#[inline(never)]
+fn deeper(frames: usize, work: &mut dyn FnMut() -> Duration) -> Duration {
+    let padding = black_box([0_u8; 128]);
+    let took = if frames == 0 { work() } else { deeper(frames - 1, work) };
+    black_box(&padding);
+    took
 }
 
 fn calls_in_a_turn(run: &mut Run) -> u64 {

@@ -157,7 +157,7 @@ impl Exponential {
 
 impl Backoff for Exponential {
     fn wait(&self, retry: u32) -> Duration {
-        scale(self.base, self.factor.powf(retry.saturating_sub(1).into()))
+        scale(self.base, self.factor.powi(retry.saturating_sub(1).try_into().unwrap_or(i32::MAX)))
     }
 }
 

@@ -10,10 +10,7 @@ use smallvec::SmallVec;
 use super::table::{State, Table};
 use crate::{
     clock::Instant,
-    decide::{
-        backoff::scale,
-        setting::{InvalidSetting, require},
-    },
+    decide::setting::{InvalidSetting, require},
     lock,
 };
 
@@ -131,7 +128,7 @@ impl Tail {
     /// How long an attempt runs before it is hedged. `None` until the first calls have ended.
     pub(crate) fn delay(&self) -> Option<Duration> {
         let latency = lock(&self.0);
-        let delay = scale(Duration::from_secs(1), latency.median? * latency.multiple);
+        let delay = Duration::from_nanos((latency.median? * latency.multiple * 1e9) as u64);
         Some(delay.max(SHORTEST_DELAY))
     }
 

@@ -1,4 +1,4 @@
-//! One call as a state machine. It hears of outcomes, and says "send", "wait" or "done".
+//! One call as a state machine. It hears of outcomes here, and says "send", "wait" or "done" in `next.rs`.
 
 use std::marker::PhantomData;
 
@@ -9,15 +9,13 @@ use super::{
     protocol::{Judgement, Terms, Wire},
 };
 use crate::{
-    clock::{self, Instant},
+    clock::Instant,
     decide::{
         budget::{Account, Signal},
-        event::{Action, Event, StopReason},
+        event::StopReason,
         policy::Policy,
-        trace,
     },
-    destination::upstreams::Upstream,
-    replay::{Resendable, head::RequestHead},
+    replay::Resendable,
 };
 
 pub(super) type Saved<P, Req, Res, Err> = <<P as Policy>::Protocol as Wire<Req, Res, Err>>::Saved;
@@ -52,54 +50,35 @@ pub struct Call<
 
 impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, Err> {
     #[inline]
-    pub(super) fn start(policy: &P, request: &mut Req) -> Self {
-        let deadline = policy.max_elapsed().map(|limit| clock::after(Instant::now(), limit));
-        Self::new(policy.protocol().save(request, policy.most_retries()), deadline)
-    }
-
-    #[inline]
     pub(super) fn new(saved: Saved<P, Req, Res, Err>, deadline: Option<Instant>) -> Self {
         Self { saved, deadline, progress: None, course: None, types: PhantomData }
     }
 
-    /// Whether the first attempt leaves now. If not, `request` is dropped and the call rebuilds it.
-    #[inline]
-    pub(super) fn leaves_at_once(&mut self, policy: &P, request: &mut Req) -> bool {
-        let Some(traffic) = policy.protocol().traffic(&self.saved) else { return true };
-        let leaves = self.set_out(policy, traffic, request);
-        if !leaves {
-            let progress = self.progress(policy);
-            (progress.phase, progress.history.attempts) = (Phase::Queued, 0);
-        }
-        leaves
-    }
-
-    /// Whether the call ends with its first outcome, as nearly every call does.
+    /// Takes the outcome of attempt `number`, and gives it back if the call ends with it.
     #[inline(always)]
-    pub(super) fn ends_at_once(
+    pub(super) fn hear(
         &mut self,
         policy: &P,
         number: u32,
-        outcome: &mut Outcome<P, Req, Res, Err>,
-        judgement: &mut Judgement,
-    ) -> bool {
+        mut outcome: Outcome<P, Req, Res, Err>,
+        mut judgement: Judgement,
+    ) -> Option<Outcome<P, Req, Res, Err>> {
         if let Some(traffic) = policy.protocol().traffic(&self.saved) {
-            self.land(policy, traffic, number, outcome, judgement);
+            self.land(policy, traffic, number, &outcome, &mut judgement);
         }
-        match *judgement {
-            _ if self.progress.is_some() => false,
-            Judgement::Answer(signal) => {
-                self.accept(policy, outcome, signal, 1);
-                true
+        match judgement {
+            Judgement::Answer(signal) if self.progress.is_none() => {
+                self.accept(policy, &mut outcome, signal, 1);
+                Some(outcome)
             }
-            Judgement::Permanent => true,
-            Judgement::CutOff | Judgement::Transient(_) => false,
+            Judgement::Permanent if self.progress.is_none() => Some(outcome),
+            _ => self.hear_in_full(policy, outcome, judgement),
         }
     }
 
-    /// Takes any other outcome, and gives it back if the call ends with it.
+    /// For a call that has not ended with its first outcome.
     #[cold]
-    pub(super) fn hear(
+    fn hear_in_full(
         &mut self,
         policy: &P,
         mut outcome: Outcome<P, Req, Res, Err>,
@@ -123,6 +102,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         }
     }
 
+    /// Tells the budget of an answer.
     #[inline]
     fn accept(
         &mut self,
@@ -142,60 +122,13 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         }
     }
 
-    pub(super) fn cut_off(&mut self, policy: &P) -> Option<Outcome<P, Req, Res, Err>> {
-        let answer = (P::Protocol::cutoff(&mut self.saved)?.answer)();
-        let progress = self.progress(policy);
-        if matches!(progress.phase, Phase::Sending) {
-            progress.history.note_cut_off();
-        }
-        Some(self.finish(policy, Ok(answer), Some(StopReason::Deadline)))
-    }
-
-    #[cold]
-    pub(super) fn finish(
-        &mut self,
-        policy: &P,
-        mut outcome: Outcome<P, Req, Res, Err>,
-        reason: Option<StopReason>,
-    ) -> Outcome<P, Req, Res, Err> {
-        let Progress { history, is_resuming, .. } = self.progress(policy);
-        let (is_first, has_failed) = (history.attempts <= 1, history.has_failed());
-        // A first attempt's permanent error is none of the layer's business.
-        let reason =
-            reason.filter(|&reason| reason != StopReason::Permanent || !is_first || has_failed);
-        let recovery = (has_failed && !*is_resuming).then_some(Action::Recover(history.waited));
-        if let Some(action) = reason.map(Action::GiveUp).or(recovery) {
-            self.announce(policy, action, Some(&outcome));
-        }
-        self.end_tour(policy, None);
-        self.course = None;
-        let progress = self.progress(policy);
-        (progress.phase, progress.leftover) = (Phase::Done(reason), None);
-        let report = progress.history.close(reason);
-        if let Ok(response) = &mut outcome
-            && (!is_first || reason.is_some())
-        {
-            P::Protocol::attach(response, report);
-        }
-        outcome
-    }
-
-    pub(super) fn has_given_up(&self) -> bool {
-        self.progress
-            .as_ref()
-            .is_some_and(|progress| matches!(progress.phase, Phase::Done(Some(_))))
-    }
-
-    /// Drops an outcome. What is left of a response is read while the call goes on.
-    pub(super) fn discard(&mut self, policy: &P, outcome: Outcome<P, Req, Res, Err>) {
-        self.progress(policy).leftover = outcome.ok().and_then(P::Protocol::discard).map(Box::new);
-    }
-
+    /// The call's progress, which is made on first use.
     #[inline]
     pub(super) fn progress(&mut self, policy: &P) -> &mut ProgressOf<P, Req, Res, Err> {
         self.progress.get_or_insert_with(|| Self::begin_progress(policy, &self.saved))
     }
 
+    /// [`progress`](Self::progress) and [`terms`](Self::terms), borrowed together.
     pub(super) fn parts<'a>(
         &'a mut self,
         policy: &'a P,
@@ -217,36 +150,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         )))
     }
 
+    /// The request's own limits, and the policy's deadline.
     pub(super) fn terms<'a>(&'a self, policy: &'a P) -> Terms<'a> {
         policy.protocol().terms(&self.saved).ending_by(self.deadline)
-    }
-
-    pub(super) fn announce(
-        &mut self,
-        policy: &P,
-        action: Action,
-        outcome: Option<&Outcome<P, Req, Res, Err>>,
-    ) {
-        let event = self.progress(policy).history.event(action);
-        let upstream = self.course.as_ref().and_then(|course| course.upstream.as_deref());
-        self.emit(policy, event, upstream, outcome);
-    }
-
-    pub(super) fn emit(
-        &self,
-        policy: &P,
-        event: Event<'_>,
-        upstream: Option<&Upstream>,
-        outcome: Option<&Outcome<P, Req, Res, Err>>,
-    ) {
-        let request = self.terms(policy).head;
-        let (error, description) = outcome.map(P::Protocol::explain).unwrap_or_default();
-        let host =
-            upstream.map_or_else(|| request.map_or("", RequestHead::host_for_logs), Upstream::name);
-        let method = P::Protocol::method(&self.saved);
-        let event =
-            Event { host, method, request, error, description: description.as_deref(), ..event };
-        trace::emit(&event);
-        policy.observe(&event);
     }
 }

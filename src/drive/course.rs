@@ -44,7 +44,7 @@ pub(super) struct Hedging {
     /// `None` for [`Hedge::Every`], which learns nothing.
     tail: Option<Tail>,
     /// When the latest attempt that was no hedge left, and how many hedges have followed it.
-    began: Instant,
+    began: Option<Instant>,
     sent: u32,
     pub(super) next_at: Option<Instant>,
     timer: Timer,
@@ -54,10 +54,6 @@ pub(super) struct Hedging {
 }
 
 impl Course {
-    pub(super) fn new(tour: Option<Tour>, hedging: Option<Hedging>) -> Self {
-        Self { tour, hedging, ..Self::default() }
-    }
-
     /// Waits for the call's turn, and returns how long that took.
     pub(super) fn poll_turn(
         &mut self,
@@ -111,7 +107,9 @@ impl Course {
 
     /// `winner` has brought the answer. An upstream that it overtook has failed.
     pub(super) fn answered(&mut self, winner: &Leg) {
-        if let Some(Hedging { hedge, tail: Some(tail), began, sent, .. }) = &self.hedging {
+        if let Some(Hedging { hedge, tail: Some(tail), began: Some(began), sent, .. }) =
+            &self.hedging
+        {
             tail.end(*hedge, *began, (*sent > 0).then_some(winner.is_hedge));
         }
         if let Some(Leg { number, upstream: Some(overtaken), .. }) = self.legs.first()
@@ -127,18 +125,19 @@ impl Hedging {
     /// The most hedges of one attempt, outside a service config.
     const MOST: u32 = 2;
 
-    pub(super) fn new(hedge: Hedge, tail: Option<Tail>) -> Self {
-        let (began, timer) = (Instant::now(), Timer::default());
-        Self {
+    /// `None` if the hedge has to be learnt, and there is no `tail` to learn it in.
+    #[inline]
+    pub(super) fn begin(hedge: Hedge, tail: impl FnOnce() -> Option<Tail>) -> Option<Self> {
+        Some(Self {
             hedge,
-            tail,
-            began,
+            tail: if hedge.follows_a6() { None } else { Some(tail()?) },
+            began: None,
             sent: 0,
             next_at: None,
-            timer,
+            timer: Timer::default(),
             not_before: None,
             is_refused: false,
-        }
+        })
     }
 
     fn depart(&mut self, is_hedge: bool) {
@@ -146,17 +145,18 @@ impl Hedging {
             self.sent += 1;
             return self.try_later();
         }
-        (self.began, self.sent) = (Instant::now(), 0);
+        let now = Instant::now();
+        (self.began, self.sent) = (Some(now), 0);
         let delay = match self.hedge {
             Hedge::After(delay) | Hedge::Every(delay) => Some(delay),
             Hedge::Adaptive => self.tail.as_ref().and_then(Tail::delay),
         };
-        self.next_at = delay.map(|delay| clock::after(self.began, delay));
+        self.next_at = delay.map(|delay| clock::after(now, delay));
     }
 
     pub(super) fn poll_due(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         match self.next_at {
-            Some(at) if at <= self.began => Poll::Ready(()),
+            Some(at) if Some(at) <= self.began => Poll::Ready(()),
             Some(at) => self.timer.poll_until(at, cx),
             None => Poll::Pending,
         }
@@ -170,7 +170,7 @@ impl Hedging {
     /// Sets the time of the next hedge, whether or not the last one was sent.
     pub(super) fn try_later(&mut self) {
         let now = Instant::now();
-        let age = (now - self.began).max(Duration::from_millis(1));
+        let age = (now - self.began.unwrap_or(now)).max(Duration::from_millis(1));
         self.next_at = match self.hedge {
             Hedge::Every(delay) if self.sent > 0 => Some(clock::after(now, delay)),
             Hedge::After(_) if self.sent > 0 => None,

@@ -14,11 +14,12 @@ use super::{
     protocol::{Judgement, Wire},
 };
 use crate::{
-    clock::Instant,
+    clock::{self, Instant},
     decide::{
         event::{Action, Cause, StopReason},
         policy::Policy,
     },
+    destination::Traffic,
     replay::Resendable,
 };
 
@@ -27,12 +28,13 @@ pub(crate) type DriverOf<P, Req, Res, Err, F> =
 
 pin_project! {
     /// A call, and its attempts in flight.
+    #[project = Projection]
     #[allow(missing_debug_implementations, reason = "it holds a request")]
     pub struct Driver<F, R, C> {
         #[pin]
         flight: Flight<F, R>,
         // Attempts that left while `flight` was taken.
-        hedges: Hedges<F, R>,
+        hedges: Vec<Pin<Box<Flight<F, R>>>>,
         call: C,
     }
 }
@@ -51,19 +53,47 @@ where
         service: &mut S,
         unused: impl FnOnce(&mut S),
     ) -> Self {
-        let mut call = Call::start(policy, &mut request);
-        if !call.leaves_at_once(policy, &mut request) {
-            unused(service);
-            return Self { flight: Flight::new(0, None), hedges: Vec::new(), call };
+        let deadline = policy.max_elapsed().map(|limit| clock::after(Instant::now(), limit));
+        let saved = policy.protocol().save(&mut request, policy.most_retries());
+        let call = Call::new(saved, deadline);
+        match policy.protocol().traffic(&call.saved) {
+            None => Self::send_first(call, request, service),
+            Some(traffic) => Self::steer_first(policy, traffic, call, request, service, unused),
         }
+    }
+
+    /// Out of line, so that a call that is not steered can stay in registers.
+    #[inline(never)]
+    fn steer_first<S: Service<Req, Future = F>>(
+        policy: &P,
+        traffic: &Traffic,
+        mut call: Call<P, Req, Res, Err>,
+        mut request: Req,
+        service: &mut S,
+        unused: impl FnOnce(&mut S),
+    ) -> Self {
+        if call.set_out(policy, traffic, &mut request) {
+            return Self::send_first(call, request, service);
+        }
+        unused(service);
+        Self { flight: Flight::new(0, None), hedges: Vec::new(), call }
+    }
+
+    #[inline(always)]
+    fn send_first<S: Service<Req, Future = F>>(
+        mut call: Call<P, Req, Res, Err>,
+        request: Req,
+        service: &mut S,
+    ) -> Self {
         let flight = Flight::new(1, Some(service.call(request)));
         call.saved.handed_over();
         Self { flight, hedges: Vec::new(), call }
     }
 
     /// The request, and when `max_elapsed` runs out.
-    pub(crate) fn saved(&self) -> (&Saved<P, Req, Res, Err>, Option<Instant>) {
-        (&self.call.saved, self.call.deadline)
+    pub(crate) fn saved(self: Pin<&mut Self>) -> (&mut Saved<P, Req, Res, Err>, Option<Instant>) {
+        let call = self.project().call;
+        (&mut call.saved, call.deadline)
     }
 
     /// A call that has had its response. It can be [reopened](Self::reopen) for the body.
@@ -95,13 +125,11 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Outcome<P, Req, Res, Err>> {
         loop {
-            let this = self.as_mut().project();
-            let ended = match this.flight.poll(policy.protocol(), &this.call.saved, cx) {
-                Poll::Ready((number, mut outcome, mut judgement)) => {
-                    if this.call.ends_at_once(policy, number, &mut outcome, &mut judgement) {
-                        return Poll::Ready(outcome);
-                    }
-                    this.call.hear(policy, outcome, judgement)
+            let Projection { mut flight, call, .. } = self.as_mut().project();
+            let ended = match flight.as_mut().poll(policy.protocol(), &call.saved, cx) {
+                Poll::Ready(outcome) => {
+                    let judgement = flight.as_mut().judge(policy.protocol(), &call.saved, &outcome);
+                    call.hear(policy, flight.number, outcome, judgement)
                 }
                 Poll::Pending => ready!(self.as_mut().poll_between(policy, service, unused, cx)),
             };
@@ -122,18 +150,15 @@ where
         unused: impl Fn(&mut S) + Copy,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Outcome<P, Req, Res, Err>>> {
-        let this = self.project();
-        let (mut flight, hedges, call) = (this.flight, this.hedges, this.call);
-        if !hedges.is_empty()
-            && let Poll::Ready((number, mut outcome, mut judgement)) =
-                poll_hedges(hedges, policy.protocol(), &call.saved, cx)
-        {
-            let ends = call.ends_at_once(policy, number, &mut outcome, &mut judgement);
-            return Poll::Ready(if ends {
-                Some(outcome)
-            } else {
-                call.hear(policy, outcome, judgement)
-            });
+        let Projection { mut flight, hedges, call } = self.project();
+        for index in 0..hedges.len() {
+            if let Poll::Ready(outcome) =
+                hedges[index].as_mut().poll(policy.protocol(), &call.saved, cx)
+            {
+                let mut hedge = hedges.remove(index);
+                let judgement = hedge.as_mut().judge(policy.protocol(), &call.saved, &outcome);
+                return Poll::Ready(call.hear(policy, hedge.number, outcome, judgement));
+            }
         }
         let is_in_flight = flight.is_under_way() || !hedges.is_empty();
         match call.next(policy, is_in_flight, cx) {
@@ -167,24 +192,6 @@ where
     }
 }
 
-type Hedges<F, R> = Vec<Pin<Box<Flight<F, R>>>>;
-
-/// An attempt's number, its outcome, and what the protocol makes of that.
-type Landed<O, Err> = (u32, Result<O, Err>, Judgement);
-
-#[cold]
-fn poll_hedges<W: Wire<Req, Res, Err>, Req, Res, Err, F: Future<Output = Result<Res, Err>>>(
-    hedges: &mut Hedges<F, W::Reading>,
-    protocol: &W,
-    saved: &W::Saved,
-    cx: &mut Context<'_>,
-) -> Poll<Landed<W::Output, Err>> {
-    let mut polls = hedges.iter_mut().map(|hedge| hedge.as_mut().poll(protocol, saved, cx));
-    let landed = polls.find(Poll::is_ready).unwrap_or(Poll::Pending);
-    hedges.retain(|hedge| hedge.is_under_way());
-    landed
-}
-
 pin_project! {
     /// One attempt: its future, and then its response while the classifier reads the body.
     struct Flight<F, R> {
@@ -212,7 +219,7 @@ impl<F, R> Flight<F, R> {
         protocol: &W,
         saved: &W::Saved,
         cx: &mut Context<'_>,
-    ) -> Poll<Landed<W::Output, Err>>
+    ) -> Poll<Result<W::Output, Err>>
     where
         W: Wire<Req, Res, Err, Reading = R>,
         F: Future<Output = Result<Res, Err>>,
@@ -222,19 +229,24 @@ impl<F, R> Flight<F, R> {
             let outcome = ready!(sending.poll(cx));
             // A finished future may still hold inner capacity, such as a concurrency permit.
             this.sending.set(None);
-            let judged = |outcome| {
-                let judgement = protocol.judge(saved, &outcome, typeid::of::<F>);
-                Poll::Ready((*this.number, outcome, judgement))
-            };
-            match outcome.map(|response| protocol.receive(saved, response)) {
-                Ok(Ok(response)) => return judged(Ok(response)),
-                Err(error) => return judged(Err(error)),
-                Ok(Err(reading)) => *this.reading = Some(Box::new(reading)),
+            match protocol.receive(saved, outcome?) {
+                Ok(response) => return Poll::Ready(Ok(response)),
+                Err(reading) => *this.reading = Some(Box::new(reading)),
             }
         }
         let Some(reading) = this.reading else { return Poll::Pending };
-        let (response, judgement) = ready!(protocol.poll_read(saved, reading, cx));
-        *this.reading = None;
-        Poll::Ready((*this.number, Ok(response), judgement))
+        protocol.poll_read(saved, reading, cx).map(Ok)
+    }
+
+    /// Asks the protocol about the outcome that [`poll`](Self::poll) has given.
+    #[inline(always)]
+    fn judge<W: Wire<Req, Res, Err, Reading = R>, Req, Res, Err>(
+        self: Pin<&mut Self>,
+        protocol: &W,
+        saved: &W::Saved,
+        outcome: &Result<W::Output, Err>,
+    ) -> Judgement {
+        let read = self.project().reading.take();
+        protocol.judge(saved, outcome, read.as_deref(), typeid::of::<F>)
     }
 }

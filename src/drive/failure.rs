@@ -44,8 +44,9 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
 
     /// Takes the failure of a returned response's body. Returns whether the call goes on.
     pub(super) fn reopen(&mut self, policy: &P, cause: Cause, starts_over: bool) -> bool {
+        self.course = None;
         if let Some(traffic) = policy.protocol().traffic(&self.saved) {
-            self.course = self.plan(policy, traffic);
+            self.plan(policy, traffic);
         }
         let (progress, terms) = self.parts(policy);
         progress.is_resuming = true;
@@ -87,6 +88,11 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         self.wait_empty_handed(policy, grant, Some(&outcome));
         self.discard(policy, outcome);
         None
+    }
+
+    /// Drops an outcome. What is left of a response is read while the call goes on.
+    pub(super) fn discard(&mut self, policy: &P, outcome: Outcome<P, Req, Res, Err>) {
+        self.progress(policy).leftover = outcome.ok().and_then(P::Protocol::discard).map(Box::new);
     }
 
     fn wait_empty_handed(

@@ -9,5 +9,6 @@ mod next;
 mod oneshot;
 mod progress;
 pub(crate) mod protocol;
+mod report;
 pub(crate) mod service;
 mod steer;

@@ -76,13 +76,15 @@ pub trait Wire<Req, Res, Err> {
         saved: &Self::Saved,
         reading: &mut Self::Reading,
         cx: &mut Context<'_>,
-    ) -> Poll<(Self::Output, Judgement)>;
+    ) -> Poll<Self::Output>;
 
-    /// `future` is the type of the inner service's future, which tells what kind of stack it is.
+    /// `read` is what held the response back, if anything did. `future` is the type of the inner
+    /// service's future, which tells what kind of stack it is.
     fn judge(
         &self,
         saved: &Self::Saved,
         outcome: &Result<Self::Output, Err>,
+        read: Option<&Self::Reading>,
         future: fn() -> TypeId,
     ) -> Judgement;
 
@@ -113,6 +115,11 @@ pub trait Wire<Req, Res, Err> {
     }
 
     fn aim(&self, _request: &mut Req, _upstream: &Origin) {}
+
+    /// A quick check. If it is false, [`limit`](Self::limit) would find nothing.
+    fn may_show_a_limit(_response: &Self::Output) -> bool {
+        true
+    }
 
     fn limit(&self, _response: &Self::Output) -> Limit {
         Limit::default()

@@ -238,12 +238,9 @@ where
 }
 
 impl<S, P, Req, D> Retrying<S, P, Req, D> {
-    pub(crate) fn shared(&self) -> &Arc<Shared<S, P>> {
-        &self.spare.shared
-    }
-
-    pub(crate) fn driver(&self) -> &D {
-        &self.driver
+    pub(crate) fn parts(self: Pin<&mut Self>) -> (&Arc<Shared<S, P>>, Pin<&mut D>) {
+        let this = self.project();
+        (&this.spare.shared, this.driver)
     }
 }
 

@@ -10,6 +10,7 @@ use super::{
     call::{Call, Outcome},
     course::{Course, Hedging, Leg},
     history::LONGEST_RECONNECT,
+    progress::Phase,
     protocol::{Failure, Judgement, Remedy, Wire},
 };
 use crate::{
@@ -21,42 +22,52 @@ use crate::{
     },
     destination::{
         Traffic,
-        hedge::Hedge,
-        pacer::Lane,
+        pacer::{Lane, Ticket},
         upstreams::{Tour, Upstream},
     },
     replay::Resendable,
 };
 
 impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, Err> {
-    /// Sets the call's course. Returns whether its first attempt may leave now.
+    /// Sets the call's course. Returns whether its first attempt may leave now. If not, `request` is
+    /// dropped and the call rebuilds it.
     #[inline]
     pub(super) fn set_out(&mut self, policy: &P, traffic: &Traffic, request: &mut Req) -> bool {
-        self.course = self.plan(policy, traffic);
-        if let Some(lane) = self.lane(policy).filter(|_| self.saved.can_wait()) {
-            let Some(ticket) = lane.pass(self.latest_turn(policy)) else { return false };
-            self.course.get_or_insert_default().ticket = Some(ticket);
+        self.plan(policy, traffic);
+        if !traffic.pacer.is_idle() && !self.passes_the_queue(policy) {
+            return false;
         }
         self.aim(policy, request, 1);
         true
     }
 
-    /// `None` for a call that is neither hedged nor sent to upstreams.
+    fn passes_the_queue(&mut self, policy: &P) -> bool {
+        let Some(lane) = self.lane(policy).filter(|_| self.saved.can_wait()) else { return true };
+        let Some(ticket) = lane.pass(self.latest_turn(policy)) else {
+            let progress = self.progress(policy);
+            (progress.phase, progress.history.attempts) = (Phase::Queued, 0);
+            return false;
+        };
+        self.course.get_or_insert_default().ticket = Some(ticket);
+        true
+    }
+
+    /// Starts a course, if the call is hedged or sent to upstreams.
     #[inline]
-    pub(super) fn plan(&self, policy: &P, traffic: &Traffic) -> Option<Box<Course>> {
+    pub(super) fn plan(&mut self, policy: &P, traffic: &Traffic) {
         let protocol = policy.protocol();
-        let hedging = protocol.hedge(&self.saved).and_then(|(hedge, method)| match hedge {
-            Hedge::Every(_) => Some(Hedging::new(hedge, None)),
-            _ => {
-                let tail = traffic.hedger.begin(&protocol.destination(&self.saved), method)?;
-                Some(Hedging::new(hedge, Some(tail)))
-            }
-        });
-        let can_retry =
-            || protocol.is_idempotent(&self.saved) && self.terms(policy).most_retries(policy) > 0;
-        let tour = |upstreams| Tour::new(upstreams, can_retry());
-        let tour = traffic.upstreams.as_ref().map(tour);
-        (hedging.is_some() || tour.is_some()).then(|| Box::new(Course::new(tour, hedging)))
+        if let Some((hedge, method)) = protocol.hedge(&self.saved)
+            && let Some(hedging) = Hedging::begin(hedge, || {
+                traffic.hedger.begin(&protocol.destination(&self.saved), method)
+            })
+        {
+            self.course.get_or_insert_default().hedging = Some(hedging);
+        }
+        if let Some(upstreams) = &traffic.upstreams {
+            let can_retry =
+                protocol.is_idempotent(&self.saved) && self.terms(policy).most_retries(policy) > 0;
+            self.course.get_or_insert_default().tour = Some(Tour::new(upstreams, can_retry));
+        }
     }
 
     /// Notes that attempt `number` leaves, and points it at its upstream.
@@ -109,6 +120,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
     }
 
     /// Tells the pacer and the upstream how attempt `number` ended, and lets them amend `judgement`.
+    #[inline]
     pub(super) fn land(
         &mut self,
         policy: &P,
@@ -117,24 +129,38 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         outcome: &Outcome<P, Req, Res, Err>,
         judgement: &mut Judgement,
     ) {
-        let leg = self.course.as_mut().and_then(|course| course.land(number));
-        if let Some(leg) = &leg {
-            self.note_health(policy, leg, judgement);
+        let ticket =
+            if self.course.is_some() { self.end_leg(policy, number, judgement) } else { None };
+        if let Ok(response) = outcome
+            && policy.protocol().is_paced(&self.saved)
+            && (!traffic.pacer.is_idle()
+                || ticket.is_some()
+                || P::Protocol::may_show_a_limit(response))
+        {
+            self.note_limit(policy, traffic, ticket.as_ref(), response, judgement);
         }
+    }
+
+    fn end_leg(&mut self, policy: &P, number: u32, judgement: &mut Judgement) -> Option<Ticket> {
+        let leg = self.course.as_mut()?.land(number)?;
+        self.note_health(policy, &leg, judgement);
         if let Judgement::Transient(failure @ Failure { hint: None, .. }) = judgement
-            && self
-                .course
-                .as_ref()
-                .and_then(|course| course.tour.as_ref())
-                .is_some_and(Tour::next_is_untried)
+            && self.course.as_ref()?.tour.as_ref().is_some_and(Tour::next_is_untried)
         {
             failure.remedy = Remedy::Elsewhere;
         }
-        let (true, Ok(response)) = (policy.protocol().is_paced(&self.saved), outcome) else {
-            return;
-        };
+        leg.ticket
+    }
+
+    fn note_limit(
+        &self,
+        policy: &P,
+        traffic: &Traffic,
+        ticket: Option<&Ticket>,
+        response: &<P::Protocol as Wire<Req, Res, Err>>::Output,
+        judgement: &mut Judgement,
+    ) {
         let limit = policy.protocol().limit(response);
-        let ticket = leg.as_ref().and_then(|leg| leg.ticket.as_ref());
         let lane = match ticket {
             _ if !limit.is_refusal && matches!(judgement, Judgement::Transient(_)) => None,
             Some(ticket) => Some(ticket.lane.clone()),
@@ -232,7 +258,6 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         self.course.as_mut()?.hedging.as_mut()
     }
 
-    #[inline]
     fn lane(&self, policy: &P) -> Option<Lane> {
         let (protocol, saved) = (policy.protocol(), &self.saved);
         let pacer = &protocol.traffic(saved)?.pacer;

@@ -101,12 +101,18 @@ impl<K: Classifier<Result<Res, Err>>, Req: Clone, Res, Err> Wire<Req, Res, Err> 
         _: &Cloned<Req>,
         reading: &mut Infallible,
         _: &mut Context<'_>,
-    ) -> Poll<(Res, Judgement)> {
+    ) -> Poll<Res> {
         match *reading {}
     }
 
     #[inline]
-    fn judge(&self, _: &Cloned<Req>, outcome: &Result<Res, Err>, _: fn() -> TypeId) -> Judgement {
+    fn judge(
+        &self,
+        _: &Cloned<Req>,
+        outcome: &Result<Res, Err>,
+        _: Option<&Infallible>,
+        _: fn() -> TypeId,
+    ) -> Judgement {
         match self.0.classify(outcome) {
             Verdict::Standard | Verdict::Accept if outcome.is_err() => Judgement::Permanent,
             Verdict::Standard | Verdict::Accept => Judgement::Answer(Signal::Success),

@@ -59,7 +59,7 @@ pub(crate) enum Kept<B: Replayable> {
 }
 
 impl<B: Replayable> Kept<B> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         body: B,
         head: &RequestHead,
@@ -77,7 +77,7 @@ impl<B: Replayable> Kept<B> {
     }
 
     /// The body for the next attempt.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&mut self) -> B {
         match self {
             Self::Memory(body, copy) => copy(body),

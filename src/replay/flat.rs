@@ -20,6 +20,7 @@ pub(super) struct Flat {
     target: String,
     authority_end: usize,
     buffer: Vec<u8>,
+    names: usize,
 }
 
 struct Field {
@@ -31,11 +32,11 @@ struct Field {
 impl Flat {
     /// Replaces what the buffer held.
     pub(super) fn fill(&mut self, authority: &str, path: &str, headers: &HeaderMap) {
-        let Self { target, authority_end, buffer } = self;
+        let Self { target, authority_end, buffer, names } = self;
         target.clear();
         target.push_str(authority);
         target.push_str(path);
-        *authority_end = authority.len();
+        (*authority_end, *names) = (authority.len(), headers.keys_len());
         buffer.clear();
         let mut previous = ptr::null();
         for (key, value) in headers {
@@ -43,6 +44,7 @@ impl Flat {
             previous = key;
             let sensitive = if value.is_sensitive() { SENSITIVE_BIT } else { 0 };
             let tag = (value.len() as u64) << VALUE_SHIFT | sensitive | name.len() as u64;
+            buffer.reserve(size_of::<u64>() + name.len() + value.len());
             buffer.extend_from_slice(&tag.to_ne_bytes());
             buffer.extend_from_slice(name.as_bytes());
             buffer.extend_from_slice(value.as_bytes());
@@ -69,19 +71,18 @@ impl Flat {
 
     /// The first value under `name`.
     pub(super) fn get(&self, name: &str) -> Option<&[u8]> {
-        let is_named =
-            |field: &Field| self.buffer[field.name.clone()].eq_ignore_ascii_case(name.as_bytes());
-        self.fields()
-            .filter(|field| !field.name.is_empty())
-            .find(is_named)
-            .map(|field| &self.buffer[field.value])
+        let is_named = |field: &Field| {
+            field.name.len() == name.len()
+                && !name.is_empty()
+                && self.buffer[field.name.clone()].eq_ignore_ascii_case(name.as_bytes())
+        };
+        self.fields().find(is_named).map(|field| &self.buffer[field.value])
     }
 
     pub(super) fn to_map(&self) -> HeaderMap {
         // All values share this one copy.
         let bytes = Bytes::copy_from_slice(&self.buffer);
-        let mut map =
-            HeaderMap::with_capacity(self.fields().filter(|field| !field.name.is_empty()).count());
+        let mut map = HeaderMap::with_capacity(self.names);
         map.extend(self.fields().map(|field| {
             let name = (!field.name.is_empty())
                 .then(|| HeaderName::from_lowercase(&bytes[field.name]).expect("was a name"));

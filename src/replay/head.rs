@@ -19,7 +19,7 @@ pub struct AttemptNumber(pub u32);
 /// A request without its body, as it was when it reached the layer.
 #[derive(Clone)]
 pub struct RequestHead(
-    /// A box keeps a call's future small, and so cheap to move. `None` only while it is dropped.
+    /// A box keeps a call's future small, and so cheap to move. `None` once its call is over.
     Option<Box<Head>>,
 );
 
@@ -76,7 +76,7 @@ impl RequestHead {
 
     #[inline]
     fn get(&self) -> &Head {
-        self.0.as_deref().expect("a head is whole until it is dropped")
+        self.0.as_deref().expect("a head is whole until its call is over")
     }
 
     fn get_mut(&mut self) -> &mut Head {
@@ -152,6 +152,10 @@ impl RequestHead {
         *request.headers_mut() = self.to_headers();
         *request.extensions_mut() = self.to_extensions();
         request
+    }
+
+    pub(super) fn take(&mut self) -> Self {
+        Self(self.0.take())
     }
 
     pub(super) fn shrink(&mut self) {

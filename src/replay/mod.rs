@@ -32,15 +32,11 @@ pub struct Saved<B: Replayable, Rest> {
 pub(crate) type SavedOf<R> = Saved<<R as HttpRequest>::Body, <R as HttpRequest>::Rest>;
 
 impl<B: Replayable, Rest: Clone> Saved<B, Rest> {
-    /// A copy, if there is no body to share.
-    pub(crate) fn if_bodiless(&self) -> Option<Self> {
+    /// Takes it from a call that has ended, if there is no body to share.
+    pub(crate) fn take_if_bodiless(&mut self) -> Option<Self> {
         let Kept::Memory(body, copy) = &self.body else { return None };
-        let (body, copy) = body.is_end_stream().then(|| (B::default(), *copy))?;
-        Some(Self {
-            head: self.head.clone(),
-            body: Kept::Memory(body, copy),
-            rest: self.rest.clone(),
-        })
+        let body = body.is_end_stream().then(|| Kept::Memory(B::default(), *copy))?;
+        Some(Self { head: self.head.take(), body, rest: self.rest.clone() })
     }
 }
 
@@ -175,7 +171,7 @@ impl<B: Replayable> HttpRequest for Request<B> {
     type Body = B;
     type Rest = ();
 
-    #[inline]
+    #[inline(always)]
     fn save(
         &mut self,
         pool: &Arc<Pool>,

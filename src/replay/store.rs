@@ -240,8 +240,9 @@ impl<D> Store<D> {
         }
     }
 
+    /// Gives the pool its bytes back.
     #[inline]
-    fn free(&mut self) {
+    fn release(&mut self) {
         let mut cost = mem::take(&mut self.recent_cost);
         if let Some(old) = self.shelved.take() {
             let (place, shelf) = old.listing;
@@ -251,6 +252,10 @@ impl<D> Store<D> {
         if cost > 0 {
             self.pool.held.fetch_sub(cost, Relaxed);
         }
+    }
+
+    fn free(&mut self) {
+        self.release();
         (self.recent, self.has_gap) = (SmallVec::new(), self.len > 0);
     }
 }
@@ -324,6 +329,6 @@ impl<D: Buf + Clone + Send + 'static> Store<D> {
 impl<D> Drop for Store<D> {
     #[inline]
     fn drop(&mut self) {
-        self.free();
+        self.release();
     }
 }

@@ -1,8 +1,9 @@
 //! Each optional feature on a call that succeeds at once, so that it has nothing to do.
 
-use std::{convert::Infallible, future::ready, time::Duration};
+use std::{convert::Infallible, future::ready, hint::black_box, time::Duration};
 
-use http::{Response, StatusCode, Uri, uri::Authority};
+use http::{Response, StatusCode, Uri, header::ETAG, uri::Authority};
+use http_body_util::{BodyExt, Empty};
 use serde_json::json;
 use tower::{
     Service, ServiceExt, balance::p2c::Balance, buffer::Buffer, discover::ServiceList,
@@ -11,7 +12,7 @@ use tower::{
 use tower_again::{Retry, RetryConfig, RetryPolicy, http::Http};
 
 use super::{
-    BARE, Case, OURS, Run, calls, paused_runtime,
+    BARE, Case, FLOOR, OURS, Run, calls, floor, paused_runtime,
     peers::tower_counter,
     plain::{Get, answer, get, headers},
     repeat_on,
@@ -32,12 +33,9 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-fn server() -> impl Service<
-    Get,
-    Response = Response<http_body_util::Empty<bytes::Bytes>>,
-    Error = Infallible,
-    Future: Send,
-> + Clone
+fn server()
+-> impl Service<Get, Response = Response<Empty<bytes::Bytes>>, Error = Infallible, Future: Send>
++ Clone
 + Send {
     service_fn(|request: Get| answer(request, StatusCode::OK))
 }
@@ -64,15 +62,21 @@ fn small_download() -> Case {
         let request = get(headers(8));
         super::repeat(async move || {
             let Ok(mut response) = service.call(request()).await;
-            while http_body_util::BodyExt::frame(response.body_mut()).await.is_some() {}
+            while response.body_mut().frame().await.is_some() {}
         })
     }
     let server = service_fn(|_: Get| {
         let head = Response::builder().header("etag", "\"1\"").header("content-length", "2");
         ready(Ok(head.body(String::from("ok")).unwrap()))
     });
+    // A body that can go on needs the validator, and a box for its own state.
+    let floor = server.map_request(floor::copy_head).map_response(|response: Response<String>| {
+        black_box(response.headers().get(ETAG).cloned());
+        response.map(BodyExt::boxed)
+    });
     let contenders = vec![
         (BARE, read(server)),
+        (FLOOR, read(floor)),
         (OURS, read(Retry::new(RetryPolicy::http().resume_downloads(), server))),
         (DEFAULT, read(Retry::new(RetryPolicy::http(), server))),
     ];

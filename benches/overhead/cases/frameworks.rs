@@ -20,7 +20,7 @@ use tower::{Layer, Service, ServiceExt, layer::layer_fn, service_fn, util::MapRe
 use tower_again::{RetryLayer, RetryMiddleware, RetryPolicy, grpc::ServiceConfig};
 
 use super::{
-    BARE, Case, FLOOR, OURS, Run, calls,
+    BARE, Case, FLOOR, OURS, Run, calls, floor,
     peers::{Collect, tower_counter},
     plain::{Get, headers},
     repeat, repeat_on,
@@ -38,11 +38,6 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
-fn clone_extensions<B>(request: Request<B>) -> Request<B> {
-    black_box(request.extensions().clone());
-    request
-}
-
 fn reqwest_middleware() -> Case {
     fn answer<'a>(
         _: reqwest::Request,
@@ -58,6 +53,7 @@ fn reqwest_middleware() -> Case {
     ) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
         let headers = std::mem::take(request.headers_mut());
         black_box(request.try_clone());
+        floor::copy_bytes(["", ""], &headers);
         *request.headers_mut() = headers;
         Box::pin(async { next.run(request, extensions).await })
     }
@@ -103,7 +99,12 @@ fn axum_router(title: &str, body_len: usize, target: f64) -> Case {
         (BARE, run(router())),
         (OURS, run(router().layer(RetryLayer::new(RetryPolicy::http())))),
         ("tower-collect", run(router().layer(layer_fn(|route| Collect(tower_counter(route)))))),
-        (FLOOR, run(router().layer(MapRequestLayer::new(clone_extensions)))),
+        (
+            FLOOR,
+            run(router().layer(MapRequestLayer::new(|request| {
+                floor::copy_head_and_frame(request, axum::body::Body::new)
+            }))),
+        ),
     ];
     Case::new(format!("axum router, {title}, 8 headers"), Some(target), contenders)
 }
@@ -143,7 +144,12 @@ fn tonic_unary() -> Case {
         (BARE, unary(server)),
         (OURS, unary(RetryLayer::new(RetryPolicy::grpc().assume_idempotent()).layer(server))),
         ("tower-collect", unary(Collect(tower_counter(boxing)))),
-        (FLOOR, unary(server.map_request(clone_extensions))),
+        (
+            FLOOR,
+            unary(server.map_request(|request| {
+                floor::copy_head_and_frame(request, tonic::body::Body::new)
+            })),
+        ),
     ];
     Case::new("tonic unary call", Some(0.5), contenders)
 }

@@ -2,6 +2,7 @@
 
 mod failures;
 mod features;
+mod floor;
 mod frameworks;
 pub mod peers;
 pub mod plain;
@@ -13,7 +14,6 @@ use tokio::runtime::{Builder, Runtime};
 use tower::{Service, ServiceExt};
 
 pub const BARE: &str = "bare";
-/// Only copies the request's extensions, as any retry layer has to.
 pub const FLOOR: &str = "floor";
 pub const OURS: &str = "tower-again";
 

@@ -7,17 +7,18 @@ use std::{
     future::{Ready, ready},
     hint::black_box,
     thread,
+    time::Duration,
 };
 
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::Empty;
-use tower::{Layer, Service, retry::budget::TpsBudget, service_fn};
+use tower::{Layer, Service, ServiceExt, retry::budget::TpsBudget, service_fn};
 use tower_again::{Policy, Protocol, RetryLayer, RetryPolicy};
 
 use super::{
-    BARE, Case, OURS, Run, calls,
+    BARE, Case, FLOOR, OURS, Run, calls, floor,
     peers::{self, Reply},
     repeat,
 };
@@ -100,6 +101,17 @@ where
     Case::new(title, target, contenders)
 }
 
+fn plain_get(
+    title: &str,
+    target: Option<f64>,
+    headers: impl Fn() -> HeaderMap + Clone + 'static,
+) -> Case {
+    let ok = service_fn(|request: Get| answer(request, StatusCode::OK));
+    let mut case = against_all(title, target, ok, RetryPolicy::http(), get(headers.clone()));
+    case.contenders.push((FLOOR, calls(ok.map_request(floor::copy_head), get(headers))));
+    case
+}
+
 /// Each thread makes every call, on its own clone of one service.
 fn on_two_threads<S: Service<Get, Error: Debug> + Clone + Send + 'static>(service: S) -> Run {
     Box::new(move |count| {
@@ -117,17 +129,11 @@ pub fn cases() -> Vec<Case> {
     let echo = service_fn(|number: u64| ready(black_box(Ok::<u64, u8>(number))));
     let on_error = || RetryPolicy::when(|outcome: &Result<u64, u8>| outcome.is_err());
     vec![
-        against_all("GET, 5 headers", Some(0.33), ok, RetryPolicy::http(), get(headers(5))),
-        against_all("GET, 8 headers", Some(0.33), ok, RetryPolicy::http(), get(headers(8))),
-        against_all("GET, 32 headers", Some(0.33), ok, RetryPolicy::http(), get(headers(32))),
-        against_all(
-            "GET, 8 headers from a template",
-            Some(0.33),
-            ok,
-            RetryPolicy::http(),
-            get(move || template.clone()),
-        ),
-        against_all("GET, no headers", None, ok, RetryPolicy::http(), get(HeaderMap::new)),
+        plain_get("GET, 5 headers", Some(0.33), headers(5)),
+        plain_get("GET, 8 headers", Some(0.33), headers(8)),
+        plain_get("GET, 32 headers", Some(0.33), headers(32)),
+        plain_get("GET, 8 headers from a template", Some(0.33), move || template.clone()),
+        plain_get("GET, no headers", None, HeaderMap::new),
         against_all("`u64` request", None, echo, on_error(), || 7),
         Case::new(
             "Two threads, one policy",
@@ -171,16 +177,19 @@ fn fails_twice() -> Case {
     // A budget that refused a retry would shorten the job.
     let succeeds = |response: Response<Empty<Bytes>>| assert!(response.status().is_success());
     let ours = RetryLayer::new(RetryPolicy::http()).layer(service_fn(flaky));
-    let tower = peers::tower_budgeted(
-        service_fn(flaky),
-        TpsBudget::new(std::time::Duration::from_secs(10), 100, 0.2),
-    );
+    let tower =
+        peers::tower_budgeted(service_fn(flaky), TpsBudget::new(Duration::from_secs(10), 100, 0.2));
+    // With no clone to send, each attempt has to be built from its bytes.
+    let request = get(headers(8));
+    let floor = repeat(async move || {
+        while flaky(request()).await.unwrap().failed() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    });
     let contenders = vec![
-        (OURS, calls(tower::ServiceExt::map_response(ours, succeeds), get(headers(8)))),
-        (
-            "tower-budgeted",
-            calls(tower::ServiceExt::map_response(tower, succeeds), get(headers(8))),
-        ),
+        (FLOOR, floor),
+        (OURS, calls(ours.map_response(succeeds), get(headers(8)))),
+        ("tower-budgeted", calls(tower.map_response(succeeds), get(headers(8)))),
     ];
     Case::new("GET that fails twice (whole time)", Some(1.0), contenders)
 }

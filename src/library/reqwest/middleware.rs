@@ -107,7 +107,7 @@ pub(super) fn call<'a, P, M, R>(
     extensions: &'a mut Extensions,
     next: Next<'a>,
     is_watched: bool,
-    finish: impl FnOnce(Response, &Saved<Body, Skeleton>, Option<Instant>) -> Response + Send + 'a,
+    finish: impl FnOnce(Response, &mut Saved<Body, Skeleton>, Option<Instant>) -> Response + Send + 'a,
 ) -> Handling<'a>
 where
     P: Policy<Protocol = Http<M, R>, State: Send> + Sync,

@@ -72,7 +72,7 @@ where
 
     #[inline]
     fn save(&self, request: &mut Request<B>, most_retries: u32) -> SavedCall<B> {
-        let mut limit = request.headers().get(GRPC_TIMEOUT).and_then(timeout::parse);
+        let mut limit = code::find(request.headers(), "grpc-timeout").and_then(timeout::parse);
         if let Some(configured) = self.rules.timeout(request.uri().path())
             && limit.is_none_or(|asked| configured < asked)
         {
@@ -116,7 +116,7 @@ where
         _: &SavedCall<B>,
         reading: &mut Infallible,
         _: &mut Context<'_>,
-    ) -> Poll<(Response<Body>, Judgement)> {
+    ) -> Poll<Response<Body>> {
         match *reading {}
     }
 
@@ -125,6 +125,7 @@ where
         &self,
         saved: &SavedCall<B>,
         outcome: &Result<Response<Body>, Err>,
+        _: Option<&Infallible>,
         future: fn() -> TypeId,
     ) -> Judgement {
         // tonic's client and its server each run a timer of their own, and both say CANCELLED.

@@ -87,7 +87,7 @@ impl Download {
         headers: &HeaderMap,
         place: Option<String>,
     ) -> Option<Self> {
-        if STREAMS.iter().any(|name| has_type(headers, name)) {
+        if has_type(headers, &STREAMS) {
             return None;
         }
         let first = Head::new(status, headers, place);

@@ -98,8 +98,11 @@ impl<B: Body> HttpResponse for Response<B> {
     }
 }
 
-/// Whether the content type is `name`, with or without parameters.
-pub(super) fn has_type(headers: &HeaderMap, name: &str) -> bool {
-    let start = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..name.len()));
-    start.is_some_and(|start| start.eq_ignore_ascii_case(name.as_bytes()))
+/// Whether the content type is one of `names`, with or without parameters.
+pub(super) fn has_type(headers: &HeaderMap, names: &[&str]) -> bool {
+    let Some(value) = headers.get(CONTENT_TYPE) else { return false };
+    let start = |name: &str| value.as_bytes().get(..name.len());
+    names
+        .iter()
+        .any(|name| start(name).is_some_and(|start| start.eq_ignore_ascii_case(name.as_bytes())))
 }

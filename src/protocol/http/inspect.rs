@@ -65,7 +65,7 @@ impl Inspection {
             .reduce(|a, b| Bounds { bytes: a.bytes.max(b.bytes), time: a.time.max(b.time) })?;
         let is_worth_asking: fn(&[u8]) -> bool = match start {
             Some(_) if self.streams.contains(status) => |_| true,
-            Some(_) if has_type(headers, "text/event-stream") => {
+            Some(_) if has_type(headers, &["text/event-stream"]) => {
                 |bytes| bytes.ends_with(b"\n\n") || bytes.ends_with(b"\r\n\r\n")
             }
             _ => |_| false,
@@ -89,15 +89,19 @@ pub struct Plan {
     is_worth_asking: fn(&[u8]) -> bool,
 }
 
-/// What reading one response found.
-#[expect(missing_debug_implementations, reason = "it holds a body")]
-pub struct Seen {
-    pub(super) start: Option<Bytes>,
-    pub(super) cut_off: bool,
+impl Plan {
+    /// What the classifier is shown of these bytes.
+    fn start_of(self, bytes: &[u8]) -> Option<&[u8]> {
+        self.shown.map(|limit| &bytes[..limit.min(bytes.len())])
+    }
 }
 
-impl Seen {
-    pub(super) const NOTHING: Self = Self { start: None, cut_off: false };
+/// What reading one response found.
+#[derive(Clone, Copy, Default)]
+#[expect(missing_debug_implementations, reason = "it holds a body")]
+pub struct Seen<'a> {
+    pub(super) start: Option<&'a [u8]>,
+    pub(super) cut_off: bool,
 }
 
 /// The difference between [`Unread`] and [`Inspect`]. Only the latter asks anything of the body type.
@@ -113,7 +117,8 @@ pub trait BodyMode<Res> {
         reading: &mut Self::Reading,
         is_decided: impl Fn(&Parts, &[u8]) -> bool,
         cx: &mut Context<'_>,
-    ) -> Poll<(Self::Response, Seen)>;
+    ) -> Poll<Self::Response>;
+    fn seen(read: &Self::Reading) -> Seen<'_>;
 }
 
 impl<Res: HttpResponse> BodyMode<Res> for Unread {
@@ -132,8 +137,12 @@ impl<Res: HttpResponse> BodyMode<Res> for Unread {
         reading: &mut Infallible,
         _: impl Fn(&Parts, &[u8]) -> bool,
         _: &mut Context<'_>,
-    ) -> Poll<(Res, Seen)> {
+    ) -> Poll<Res> {
         match *reading {}
+    }
+
+    fn seen(read: &Infallible) -> Seen<'_> {
+        match *read {}
     }
 }
 
@@ -164,16 +173,18 @@ impl<Res: Inspectable> BodyMode<Res> for Inspect {
         Reading { parts, peek, plan }: &mut Reading<Res::Peekable>,
         is_decided: impl Fn(&Parts, &[u8]) -> bool,
         cx: &mut Context<'_>,
-    ) -> Poll<(Res::Output, Seen)> {
+    ) -> Poll<Res::Output> {
         let is_enough = |bytes: &[u8]| {
-            let start = &bytes[..plan.shown.unwrap_or(0).min(bytes.len())];
+            let start = plan.start_of(bytes).unwrap_or_default();
             (plan.is_worth_asking)(start)
                 && parts.as_ref().is_some_and(|parts| is_decided(parts, start))
         };
-        let peeked = ready!(peek.poll(is_enough, cx));
-        let start = plan.shown.map(|limit| peeked.bytes.slice(..limit.min(peeked.bytes.len())));
-        let response = Res::join(parts.take().expect("a response is read once"), peeked.body);
-        Poll::Ready((response, Seen { start, cut_off: plan.whole && peeked.failed }))
+        let body = ready!(peek.poll(is_enough, cx));
+        Poll::Ready(Res::join(parts.take().expect("a response is read once"), body))
+    }
+
+    fn seen(Reading { peek, plan, .. }: &Reading<Res::Peekable>) -> Seen<'_> {
+        Seen { start: plan.start_of(peek.bytes()), cut_off: plan.whole && peek.has_failed }
     }
 }
 

@@ -38,19 +38,13 @@ pub(super) struct Peek<B: Body> {
     /// take no more memory than their bytes.
     first: Bytes,
     joined: Vec<u8>,
+    pub(super) has_failed: bool,
 }
 
 enum Origin<B: Body> {
     /// The original, of which `body` is a copy.
     Memory(B),
     Stream(fn(Reader<B>) -> B),
-}
-
-pub(super) struct Peeked<B> {
-    pub(super) bytes: Bytes,
-    pub(super) failed: bool,
-    /// Yields everything from the first byte on.
-    pub(super) body: B,
 }
 
 /// Why reading stopped.
@@ -78,28 +72,21 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
             timer: Timer::default(),
             first: Bytes::new(),
             joined: Vec::new(),
+            has_failed: false,
         }
     }
 
-    /// It also stops once the body has to wait and what has come `is_enough`.
+    /// Gives a body that yields everything from the first byte on. It also stops once the body has
+    /// to wait and what has come `is_enough`.
     pub(super) fn poll(
         &mut self,
         is_enough: impl FnOnce(&[u8]) -> bool,
         cx: &mut Context<'_>,
-    ) -> Poll<Peeked<B>> {
+    ) -> Poll<B> {
         let left = self.bounds.bytes;
         let end = match self.poll_frames(cx) {
             Poll::Ready(end) => end,
-            Poll::Pending
-                if self.bounds.bytes < left
-                    && is_enough(if self.joined.is_empty() {
-                        &self.first
-                    } else {
-                        &self.joined
-                    }) =>
-            {
-                End::More(None)
-            }
+            Poll::Pending if self.bounds.bytes < left && is_enough(self.bytes()) => End::More(None),
             Poll::Pending => {
                 let time = self.bounds.time;
                 let until = *self.until.get_or_insert_with(|| clock::after(Instant::now(), time));
@@ -107,17 +94,16 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
                 End::More(None)
             }
         };
-        let bytes = if self.joined.is_empty() {
-            mem::take(&mut self.first)
-        } else {
-            mem::take(&mut self.joined).into()
-        };
-        let failed = matches!(end, End::Failed(_));
-        let body = match &mut self.origin {
+        if !self.joined.is_empty() {
+            self.first = mem::take(&mut self.joined).into();
+        }
+        self.has_failed = matches!(end, End::Failed(_));
+        Poll::Ready(match &mut self.origin {
             Origin::Memory(original) => mem::take(original),
             Origin::Stream(wrap) => {
                 let source = mem::take(&mut self.body);
-                let read = (!bytes.is_empty()).then(|| Frame::data(bytes.clone())).into_iter();
+                let read =
+                    (!self.first.is_empty()).then(|| Frame::data(self.first.clone())).into_iter();
                 let (next, error, source) = match end {
                     End::More(next) => (next, None, Some(source)),
                     End::Finished => (None, None, None),
@@ -125,8 +111,12 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
                 };
                 wrap(Reader::continuing(self.size, read.chain(next), error, source))
             }
-        };
-        Poll::Ready(Peeked { bytes, failed, body })
+        })
+    }
+
+    /// What has been read.
+    pub(super) fn bytes(&self) -> &[u8] {
+        if self.joined.is_empty() { &self.first } else { &self.joined }
     }
 
     fn poll_frames(&mut self, cx: &mut Context<'_>) -> Poll<End<B::Error>> {

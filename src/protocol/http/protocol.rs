@@ -4,7 +4,7 @@ use std::{
     error::Error,
     fmt,
     marker::PhantomData,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -13,7 +13,8 @@ use http::{HeaderMap, Method, header::UPGRADE, response::Parts};
 use super::{
     drain::Drain,
     exchange::{Exchange, HttpResponse},
-    inspect::{BodyMode, Inspection, Seen, Unread},
+    hint,
+    inspect::{BodyMode, Inspection, Unread},
     rules::Rules,
 };
 use crate::{
@@ -108,15 +109,13 @@ where
         saved: &SavedOf<Req>,
         reading: &mut M::Reading,
         cx: &mut Context<'_>,
-    ) -> Poll<(M::Response, Judgement)> {
+    ) -> Poll<M::Response> {
         let is_decided = |parts: &Parts, start: &[u8]| {
             let outcome = Ok((parts.status, &parts.headers));
             self.rules.classify(|| Exchange { request: &saved.head, outcome, body: Some(start) })
                 != Verdict::Standard
         };
-        let (response, seen) = ready!(M::poll_read(reading, is_decided, cx));
-        let judgement = self.rules.judge_response(&self.outbound, saved, &response, &seen);
-        Poll::Ready((response, judgement))
+        M::poll_read(reading, is_decided, cx)
     }
 
     #[inline]
@@ -124,11 +123,13 @@ where
         &self,
         saved: &SavedOf<Req>,
         outcome: &Result<M::Response, Err>,
+        read: Option<&M::Reading>,
         future: fn() -> TypeId,
     ) -> Judgement {
         match outcome {
             Ok(response) => {
-                self.rules.judge_response(&self.outbound, saved, response, &Seen::NOTHING)
+                let seen = read.map(M::seen).unwrap_or_default();
+                self.rules.judge_response(&self.outbound, saved, response, seen)
             }
             Err(error) => self.rules.judge_error(&self.outbound, saved, error, future()),
         }
@@ -172,6 +173,11 @@ where
 
     fn aim(&self, request: &mut Req, upstream: &Origin) {
         request.aim(upstream, self.outbound.keeps_host);
+    }
+
+    #[inline]
+    fn may_show_a_limit(response: &M::Response) -> bool {
+        response.status().is_client_error() || hint::has_quota_header(response.headers())
     }
 
     fn limit(&self, response: &M::Response) -> Limit {

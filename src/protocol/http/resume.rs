@@ -64,7 +64,7 @@ pub trait Resumable: HttpResponse<Body: Body<Data = Bytes, Error: Into<BoxError>
 /// What a call that has ended leaves to its response's body.
 pub(crate) struct EndedCall<'a, M, Req: HttpRequest> {
     pub(crate) policy: &'a Arc<ResumingPolicy<M>>,
-    pub(crate) saved: &'a SavedOf<Req>,
+    pub(crate) saved: &'a mut SavedOf<Req>,
     pub(crate) deadline: Option<Instant>,
 }
 
@@ -90,7 +90,7 @@ where
     let download =
         is_download.then(|| Download::new(response.status(), response.headers(), response.place()));
     let Some((download, saved)) =
-        download.flatten().and_then(|download| Some((download, saved.if_bodiless()?)))
+        download.flatten().and_then(|download| Some((download, saved.take_if_bodiless()?)))
     else {
         return response.pass();
     };

@@ -70,7 +70,8 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut call = self.project().call;
         let response = ready!(call.as_mut().poll(cx))?;
-        let (shared, (saved, deadline)) = (call.shared(), call.driver().saved());
+        let (shared, driver) = call.parts();
+        let (saved, deadline) = driver.saved();
         let origin = EndedCall::<M, Req> { policy: &shared.policy, saved, deadline };
         Poll::Ready(Ok(resume(origin, response, || Spare::new(Arc::clone(shared)))))
     }

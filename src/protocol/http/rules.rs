@@ -120,14 +120,13 @@ impl Rules {
         outbound: &Outbound,
         saved: &Saved<B, Rest>,
         response: &impl HttpResponse,
-        seen: &Seen,
+        seen: Seen<'_>,
     ) -> Judgement {
         let (status, headers) = (response.status(), response.headers());
-        let body = seen.start.as_deref();
         let verdict = self.classify(|| Exchange {
             request: &saved.head,
             outcome: Ok((status, headers)),
-            body,
+            body: seen.start,
         });
         let cause = match verdict {
             Verdict::Standard if self.is_transient(outbound, &saved.head, response) => {
@@ -140,7 +139,7 @@ impl Rules {
         self.failed_response(outbound, saved, response, verdict, cause)
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_transient(
         &self,
         outbound: &Outbound,
@@ -164,7 +163,6 @@ impl Rules {
         self.obeys_hints && hint::is_spent(headers)
     }
 
-    #[inline]
     pub(super) fn limit(&self, status: StatusCode, headers: &HeaderMap) -> Limit {
         let is_refusal = status == StatusCode::TOO_MANY_REQUESTS
             || status == StatusCode::FORBIDDEN && self.is_spent(headers);
@@ -172,7 +170,6 @@ impl Rules {
         let wait = hints.filter(|_| is_refusal).and_then(|headers| hint::wait(status, headers));
         // `Retry-After` outranks a reset.
         let quota = hints
-            .filter(|headers| hint::has_quota_header(headers))
             .and_then(hint::tightest_quota)
             .map(|quota| Quota { reset: wait.unwrap_or(quota.reset), ..quota });
         Limit { is_refusal, wait, quota }
