@@ -81,13 +81,14 @@ where
 
     #[inline(always)]
     fn send_first<S: Service<Req, Future = F>>(
-        mut call: Call<P, Req, Res, Err>,
+        call: Call<P, Req, Res, Err>,
         request: Req,
         service: &mut S,
     ) -> Self {
-        let flight = Flight::new(1, Some(service.call(request)));
-        call.saved.handed_over();
-        Self { flight, hedges: Vec::new(), call }
+        let mut driver = Self { flight: Flight::new(1, None), hedges: Vec::new(), call };
+        driver.flight.sending = Some(service.call(request));
+        driver.call.saved.handed_over();
+        driver
     }
 
     /// The request, and when `max_elapsed` runs out.

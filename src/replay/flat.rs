@@ -21,6 +21,8 @@ pub(super) struct Flat {
     authority_end: usize,
     buffer: Vec<u8>,
     names: usize,
+    /// A bit for the length of each name, so that most searches for an absent one end at once.
+    lengths: u64,
 }
 
 struct Field {
@@ -32,23 +34,23 @@ struct Field {
 impl Flat {
     /// Replaces what the buffer held.
     pub(super) fn fill(&mut self, authority: &str, path: &str, headers: &HeaderMap) {
-        let Self { target, authority_end, buffer, names } = self;
+        let Self { target, authority_end, buffer, names, lengths } = self;
         target.clear();
         target.push_str(authority);
         target.push_str(path);
         (*authority_end, *names) = (authority.len(), headers.keys_len());
         buffer.clear();
-        let mut previous = ptr::null();
+        let (mut previous, mut seen) = (ptr::null(), 0);
         for (key, value) in headers {
             let name = if ptr::eq(key, previous) { "" } else { key.as_str() };
-            previous = key;
+            (previous, seen) = (key, seen | length_bit(name));
             let sensitive = if value.is_sensitive() { SENSITIVE_BIT } else { 0 };
             let tag = (value.len() as u64) << VALUE_SHIFT | sensitive | name.len() as u64;
-            buffer.reserve(size_of::<u64>() + name.len() + value.len());
             buffer.extend_from_slice(&tag.to_ne_bytes());
             buffer.extend_from_slice(name.as_bytes());
             buffer.extend_from_slice(value.as_bytes());
         }
+        *lengths = seen;
     }
 
     #[inline]
@@ -71,11 +73,11 @@ impl Flat {
 
     /// The first value under `name`.
     pub(super) fn get(&self, name: &str) -> Option<&[u8]> {
-        let is_named = |field: &Field| {
-            field.name.len() == name.len()
-                && !name.is_empty()
-                && self.buffer[field.name.clone()].eq_ignore_ascii_case(name.as_bytes())
-        };
+        if name.is_empty() || self.lengths & length_bit(name) == 0 {
+            return None;
+        }
+        let is_named =
+            |field: &Field| self.buffer[field.name.clone()].eq_ignore_ascii_case(name.as_bytes());
         self.fields().find(is_named).map(|field| &self.buffer[field.value])
     }
 
@@ -104,4 +106,8 @@ impl Flat {
             Some(Field { name: name..value, value: value..at, sensitive: tag & SENSITIVE_BIT != 0 })
         })
     }
+}
+
+fn length_bit(name: &str) -> u64 {
+    1 << (name.len() % 64)
 }

@@ -57,7 +57,7 @@ impl<'a> From<&'a Uri> for Target<'a> {
 }
 
 impl RequestHead {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         method: &Method,
         version: Version,

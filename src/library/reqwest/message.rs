@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use http::{Extensions, HeaderMap, StatusCode, Uri, response::Parts};
+use http::{Extensions, HeaderMap, StatusCode, Uri, response::Parts, uri::Scheme};
 use http_body::Body as _;
 use reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use tower::BoxError;
@@ -69,11 +69,17 @@ pub(super) fn copy(bodiless: &Request) -> Request {
     bodiless.try_clone().expect("only a body can prevent a clone")
 }
 
+#[inline]
 fn target(url: &Url) -> Target<'_> {
-    let (scheme, authority) = (url.scheme(), url.authority());
+    let (name, authority) = (url.scheme(), url.authority());
+    let scheme = match name {
+        "https" => Some(Scheme::HTTPS),
+        "http" => Some(Scheme::HTTP),
+        other => other.parse().ok(),
+    };
     let path_and_query =
-        url.as_str().get(scheme.len() + "://".len() + authority.len()..).unwrap_or_default();
-    Target { scheme: scheme.parse().ok(), authority, path_and_query }
+        url.as_str().get(name.len() + "://".len() + authority.len()..).unwrap_or_default();
+    Target { scheme, authority, path_and_query }
 }
 
 /// `extensions` are those that reqwest-middleware keeps beside the request.

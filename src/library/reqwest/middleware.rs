@@ -125,12 +125,13 @@ where
 }
 
 /// One attempt, through the middleware that follow.
+#[inline]
 fn send<'a>(
     next: &Next<'a>,
     shared: &'a Mutex<&mut Extensions>,
     Outgoing(request, original): Outgoing,
     is_watched: bool,
-) -> impl Future<Output = Result<Response, Failed>> + Send {
+) -> impl Future<Output = Result<Response, Box<AttemptError>>> + Send {
     let (next, mut loan) = (next.clone(), Loan::take(shared));
     if !original.is_empty() {
         loan.is_numbered = original.get::<AttemptNumber>().is_some();
@@ -141,13 +142,14 @@ fn send<'a>(
     async move {
         let outcome = next.run(*request, &mut loan.extensions).await;
         if !is_watched {
-            return outcome.map_err(|error| Failed { error, stack: Stack::Middleware });
+            return outcome
+                .map_err(|error| Box::new(AttemptError { error, stack: Stack::Middleware }));
         }
         let stack = match loan.extensions.remove() {
             Some(Delivery::Unprocessed) => Stack::Watched,
             Some(Delivery::MayBeProcessed) | None => Stack::Foreign,
         };
-        outcome.map(Direct::mark).map_err(|error| Failed { error, stack })
+        outcome.map(Direct::mark).map_err(|error| Box::new(AttemptError { error, stack }))
     }
 }
 
@@ -186,6 +188,7 @@ impl HttpRequest for Outgoing {
     type Body = Body;
     type Rest = Skeleton;
 
+    #[inline]
     fn save(
         &mut self,
         pool: &Arc<Pool>,
@@ -207,14 +210,15 @@ impl HttpRequest for Outgoing {
     }
 }
 
-/// An attempt's error, and what is known of the stack that it came through.
+/// An attempt's error, and what is known of the stack that it came through. In a box, it
+/// leaves a response cheap to move.
 #[derive(Debug)]
-struct Failed {
+struct AttemptError {
     error: Error,
     stack: Stack,
 }
 
-impl Diagnose for Failed {
+impl Diagnose for Box<AttemptError> {
     fn shown(&self) -> &Link {
         &self.error
     }

@@ -61,7 +61,7 @@ impl Default for Rules {
 }
 
 impl Rules {
-    #[inline]
+    #[inline(always)]
     pub(super) fn retries(
         &self,
         outbound: &Outbound,
