@@ -80,6 +80,7 @@ pub use self::{
         standard::RetryPolicy,
     },
     drive::{
+        oneshot::Oneshot,
         protocol::Protocol,
         service::{Retry, RetryFuture, RetryLayer},
     },
@@ -105,7 +106,7 @@ pub mod grpc {
     pub use crate::protocol::grpc::service_config::ServiceConfig;
     pub use crate::{
         library::tonic::RetryChannel,
-        protocol::grpc::{protocol::Grpc, rules::Exchange},
+        protocol::grpc::{exchange::Exchange, protocol::Grpc},
     };
 }
 
@@ -127,9 +128,9 @@ pub mod http {
                 inspect::{Inspect, Unread},
                 protocol::{Http, NoResume, Resume},
                 resume_service::ResumedBody,
-                status::IntoStatus,
             },
             outbound::Overrides,
+            status::IntoStatus,
         },
         replay::{
             head::{AttemptNumber, RequestHead},

@@ -23,9 +23,9 @@ use crate::{
     },
     http::Http,
     protocol::{
-        http::status::StatusSet,
         outbound::Outbound,
         routes::{Matcher, Routes},
+        status::StatusSet,
     },
     replay::Origin,
 };

@@ -10,7 +10,7 @@ use crate::{
     destination::{hedge::Hedge, upstreams},
     document::node::{Checked, Node, same_name},
     jitter::{self, Jitter},
-    protocol::{http::status::StatusSet, routes},
+    protocol::{routes, status::StatusSet},
     replay::Origin,
 };
 

@@ -9,11 +9,11 @@ pub(crate) type Checked<T> = Result<T, InvalidSetting>;
 #[derive(Clone, Copy)]
 pub(crate) struct Node<'a> {
     value: &'a Value,
-    place: Place<'a>,
+    path: Path<'a>,
 }
 
 #[derive(Clone, Copy)]
-enum Place<'a> {
+enum Path<'a> {
     Root,
     Key(&'a Node<'a>, &'a str),
     Index(&'a Node<'a>, usize),
@@ -29,7 +29,7 @@ pub(crate) fn same_name(a: &str, b: &str) -> bool {
 
 impl<'a> Node<'a> {
     pub(crate) fn root(value: &'a Value) -> Self {
-        Self { value, place: Place::Root }
+        Self { value, path: Path::Root }
     }
 
     pub(crate) fn must_be(&self, rule: &str) -> InvalidSetting {
@@ -75,7 +75,7 @@ impl<'a> Node<'a> {
         Ok(items
             .iter()
             .enumerate()
-            .map(move |(index, value)| Self { value, place: Place::Index(self, index) }))
+            .map(move |(index, value)| Self { value, path: Path::Index(self, index) }))
     }
 
     pub(crate) fn text(&self) -> Checked<&'a str> {
@@ -163,17 +163,17 @@ impl<'a> Node<'a> {
     }
 
     fn child(&'a self, key: &'a str, value: &'a Value) -> Self {
-        Self { value, place: Place::Key(self, key) }
+        Self { value, path: Path::Key(self, key) }
     }
 }
 
 impl fmt::Display for Node<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.place {
-            Place::Root => f.write_str("config"),
-            Place::Key(Node { place: Place::Root, .. }, key) => write!(f, "{}", key.escape_debug()),
-            Place::Key(parent, key) => write!(f, "{parent}.{}", key.escape_debug()),
-            Place::Index(parent, index) => write!(f, "{parent}[{index}]"),
+        match self.path {
+            Path::Root => f.write_str("config"),
+            Path::Key(Node { path: Path::Root, .. }, key) => write!(f, "{}", key.escape_debug()),
+            Path::Key(parent, key) => write!(f, "{parent}.{}", key.escape_debug()),
+            Path::Index(parent, index) => write!(f, "{parent}[{index}]"),
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     replay::Resendable,
 };
 
-pub(super) type Saved<P, Req, Res, Err> = <<P as Policy>::Protocol as Wire<Req, Res, Err>>::Saved;
+pub(super) type SavedBy<P, Req, Res, Err> = <<P as Policy>::Protocol as Wire<Req, Res, Err>>::Saved;
 type Leftover<P, Req, Res, Err> = <<P as Policy>::Protocol as Wire<Req, Res, Err>>::Leftover;
 pub(crate) type Outcome<P, Req, Res, Err> =
     Result<<<P as Policy>::Protocol as Wire<Req, Res, Err>>::Output, Err>;
@@ -35,7 +35,7 @@ pub struct Call<
     Req,
     Res,
     Err,
-    S = Saved<P, Req, Res, Err>,
+    S = SavedBy<P, Req, Res, Err>,
     O = Outcome<P, Req, Res, Err>,
     L = Leftover<P, Req, Res, Err>,
 > {
@@ -50,7 +50,7 @@ pub struct Call<
 
 impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, Err> {
     #[inline]
-    pub(super) fn new(saved: Saved<P, Req, Res, Err>, deadline: Option<Instant>) -> Self {
+    pub(super) fn new(saved: SavedBy<P, Req, Res, Err>, deadline: Option<Instant>) -> Self {
         Self { saved, deadline, progress: None, course: None, types: PhantomData }
     }
 
@@ -141,7 +141,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
     #[cold]
     fn begin_progress(
         policy: &P,
-        saved: &Saved<P, Req, Res, Err>,
+        saved: &SavedBy<P, Req, Res, Err>,
     ) -> Box<ProgressOf<P, Req, Res, Err>> {
         let open = |budget| Account::open(budget, policy.protocol().destination(saved).into());
         Box::new(Progress::new(History::new(

@@ -9,7 +9,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    call::{Call, Outcome, Saved},
+    call::{Call, Outcome, SavedBy},
     next::Next,
     protocol::{Judgement, Wire},
 };
@@ -92,13 +92,13 @@ where
     }
 
     /// The request, and when `max_elapsed` runs out.
-    pub(crate) fn saved(self: Pin<&mut Self>) -> (&mut Saved<P, Req, Res, Err>, Option<Instant>) {
+    pub(crate) fn saved(self: Pin<&mut Self>) -> (&mut SavedBy<P, Req, Res, Err>, Option<Instant>) {
         let call = self.project().call;
         (&mut call.saved, call.deadline)
     }
 
     /// A call that has had its response. It can be [reopened](Self::reopen) for the body.
-    pub(crate) fn ended(saved: Saved<P, Req, Res, Err>, deadline: Option<Instant>) -> Self {
+    pub(crate) fn ended(saved: SavedBy<P, Req, Res, Err>, deadline: Option<Instant>) -> Self {
         Self { flight: Flight::new(0, None), hedges: Vec::new(), call: Call::new(saved, deadline) }
     }
 

@@ -6,7 +6,7 @@ pub(crate) mod driver;
 mod failure;
 mod history;
 mod next;
-mod oneshot;
+pub(crate) mod oneshot;
 mod progress;
 pub(crate) mod protocol;
 mod report;

@@ -15,7 +15,7 @@ impl<S, P> Retry<S, P> {
     ///
     /// Tower's future cannot be awaited in a spawned task if the inner service's type mentions
     /// `BoxError`, as a `BoxCloneService` does: the compiler finds it "not general enough".
-    pub fn oneshot<Req>(self, request: Req) -> Oneshot<Self, Req, <Self as Service<Req>>::Future>
+    pub fn oneshot<Req>(self, request: Req) -> Oneshot<Self, Req>
     where
         Self: Service<Req>,
     {
@@ -24,17 +24,18 @@ impl<S, P> Retry<S, P> {
 }
 
 pin_project! {
+    /// The future of [`Retry::oneshot`].
     // `Call` says why the future's type is a parameter.
     #[must_use = "a future does nothing unless it is polled"]
     #[allow(missing_debug_implementations, reason = "it holds a request")]
-    pub struct Oneshot<S, Req, F> {
+    pub struct Oneshot<S, Req, F = <S as Service<Req>>::Future> {
         waiting: Option<(S, Req)>,
         #[pin]
         call: Option<F>,
     }
 }
 
-impl<S: Service<Req>, Req> Future for Oneshot<S, Req, S::Future> {
+impl<S: Service<Req>, Req> Future for Oneshot<S, Req> {
     type Output = Result<S::Response, S::Error>;
 
     #[inline]

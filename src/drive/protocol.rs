@@ -25,20 +25,30 @@ use crate::{
 
 /// Saves and rebuilds one kind of request, and reads its outcomes.
 ///
-/// Name this trait in bounds. Only this crate implements it.
+/// Name this trait in bounds. [`Http`](crate::http::Http), `Grpc` and [`When`](crate::When) implement
+/// it, and nothing outside this crate can.
 #[diagnostic::on_unimplemented(
     message = "this policy cannot retry a service that takes `{Req}` and returns `Result<{Res}, {Err}>`",
     note = "`RetryPolicy::http()` needs `http::Request` or `reqwest::Request`; `RetryPolicy::when` needs a `Clone` request"
 )]
-pub trait Protocol<Req, Res, Err>:
-    Wire<Req, Res, Err, Output = <Self as Protocol<Req, Res, Err>>::Response> + EndsWithTheResponse
-{
+pub trait Protocol<Req, Res, Err>: Sealed<Req, Res, Err, Self::Response> {
     /// What the caller gets: `Res`, unless the protocol has to wrap its body.
     type Response;
 }
 
+#[doc(hidden)]
 impl<C: Wire<Req, Res, Err> + EndsWithTheResponse, Req, Res, Err> Protocol<Req, Res, Err> for C {
     type Response = C::Output;
+}
+
+pub trait Sealed<Req, Res, Err, Response>:
+    Wire<Req, Res, Err, Output = Response> + EndsWithTheResponse
+{
+}
+
+impl<C: Wire<Req, Res, Err> + EndsWithTheResponse, Req, Res, Err> Sealed<Req, Res, Err, C::Output>
+    for C
+{
 }
 
 /// A protocol whose responses do not need the inner service once they have been returned.

@@ -29,7 +29,7 @@ peekable_as_it_is!(
     [] String,
     [E: Send + 'static] BoxBody<Bytes, E>,
     [E: Send + 'static] UnsyncBoxBody<Bytes, E>,
-    [B: Body<Data = Bytes> + Unpin + 'static, E: Errors<B::Error>] ReplayBody<B, E>,
+    [B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin + 'static] ReplayBody<B>,
 );
 
 impl<B: Body + Clone> Storage<B> {
@@ -83,110 +83,89 @@ impl<D: Buf + Clone + Send + 'static, E: Send + 'static> Replayable for UnsyncBo
 ///
 /// Write `request.map(ReplayBody::new)`. Put a body that is not `Unpin` in `Box::pin` first.
 /// `Full`, `Empty`, `String`, the boxed bodies and those of axum, tonic and reqwest need no wrapper.
-pub struct ReplayBody<B: Body<Data: Clone + Send> + Unpin + 'static, E: Errors<B::Error> = Boxed>(
-    Inner<B, E>,
+pub struct ReplayBody<B: Body<Data: Clone + Send, Error: Into<BoxError>> + Unpin + 'static>(
+    Wrapped<B, Reader<Self, BoxError>>,
 );
-
-enum Inner<B: Body<Data: Clone + Send> + Unpin + 'static, E: Errors<B::Error>> {
-    Empty,
-    Source(B),
-    /// It reads a tape whose source is the `ReplayBody` that this one replaced.
-    Replay(Reader<ReplayBody<B, E>, E::Error>),
-}
 
 impl<B: Body<Data: Clone + Send, Error: Into<BoxError>> + Unpin + 'static> ReplayBody<B> {
     /// Wraps `body` without reading it or allocating.
     pub fn new(body: B) -> Self {
-        Self::with_error_type(body)
+        Self(Wrapped::Source(body))
     }
 }
 
-impl<B: Body<Data: Clone + Send> + Unpin + 'static, E: Errors<B::Error>> ReplayBody<B, E> {
-    pub(crate) fn with_error_type(body: B) -> Self {
-        Self(Inner::Source(body))
-    }
+wrapper!(
+    [B: Body<Data: Clone + Send, Error: Into<BoxError>> + Unpin + 'static] ReplayBody[B],
+    B::Data,
+    BoxError
+);
+
+/// What a wrapper holds: a body of a type that the layer cannot make, or a reader of its record.
+pub(super) enum Wrapped<B, R> {
+    Empty,
+    Source(B),
+    Replay(R),
 }
 
-impl<B: Body<Data: Clone + Send> + Unpin + 'static, E: Errors<B::Error>> Default
-    for ReplayBody<B, E>
-{
-    fn default() -> Self {
-        Self(Inner::Empty)
-    }
-}
+/// Makes a struct around a [`Wrapped`] a body that can be replayed, with this data and error type.
+macro_rules! wrapper {
+    ([$($bounds:tt)*] $name:ident[$($source:ty)?], $data:ty, $error:ty) => {
+        impl<$($bounds)*> Body for $name<$($source)?> {
+            type Data = $data;
+            type Error = $error;
 
-impl<B: Body<Data: Clone + Send> + Unpin + 'static, E: Errors<B::Error>> Body for ReplayBody<B, E> {
-    type Data = B::Data;
-    type Error = E::Error;
+            fn poll_frame(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+            ) -> Poll<Option<Result<Frame<$data>, $error>>> {
+                match &mut self.get_mut().0 {
+                    Wrapped::Empty => Poll::Ready(None),
+                    Wrapped::Source(body) => Pin::new(body).poll_frame(cx).map_err(Into::into),
+                    Wrapped::Replay(reader) => Pin::new(reader).poll_frame(cx),
+                }
+            }
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, E::Error>>> {
-        match &mut self.get_mut().0 {
-            Inner::Empty => Poll::Ready(None),
-            Inner::Source(body) => Pin::new(body).poll_frame(cx).map_err(E::convert),
-            Inner::Replay(reader) => Pin::new(reader).poll_frame(cx),
+            fn is_end_stream(&self) -> bool {
+                match &self.0 {
+                    Wrapped::Empty => true,
+                    Wrapped::Source(body) => body.is_end_stream(),
+                    Wrapped::Replay(reader) => reader.is_end_stream(),
+                }
+            }
+
+            fn size_hint(&self) -> SizeHint {
+                match &self.0 {
+                    Wrapped::Empty => SizeHint::with_exact(0),
+                    Wrapped::Source(body) => body.size_hint(),
+                    Wrapped::Replay(reader) => reader.size_hint(),
+                }
+            }
         }
-    }
 
-    fn is_end_stream(&self) -> bool {
-        match &self.0 {
-            Inner::Empty => true,
-            Inner::Source(body) => body.is_end_stream(),
-            Inner::Replay(reader) => reader.is_end_stream(),
+        impl<$($bounds)*> Replayable for $name<$($source)?> {
+            #[inline]
+            fn storage(&self) -> Storage<Self> {
+                Storage::opaque(self, |reader| {
+                    Self(Wrapped::Replay(reader.cut_off_with(superseded_as::<$error>)))
+                })
+            }
         }
-    }
 
-    fn size_hint(&self) -> SizeHint {
-        match &self.0 {
-            Inner::Empty => SizeHint::with_exact(0),
-            Inner::Source(body) => body.size_hint(),
-            Inner::Replay(reader) => reader.size_hint(),
+        impl<$($bounds)*> Default for $name<$($source)?> {
+            fn default() -> Self {
+                Self(Wrapped::Empty)
+            }
         }
-    }
+
+        impl<$($bounds)*> fmt::Debug for $name<$($source)?> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    };
 }
 
-impl<B: Body<Data: Clone + Send> + Unpin + 'static, E: Errors<B::Error>> Replayable
-    for ReplayBody<B, E>
-{
-    #[inline]
-    fn storage(&self) -> Storage<Self> {
-        Storage::opaque(self, |reader| {
-            Self(Inner::Replay(reader.cut_off_with(superseded_as::<E::Error>)))
-        })
-    }
-}
-
-impl<B: Body<Data: Clone + Send> + Unpin + 'static, E: Errors<B::Error>> fmt::Debug
-    for ReplayBody<B, E>
-{
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReplayBody").finish_non_exhaustive()
-    }
-}
-
-/// Chooses a [`ReplayBody`]'s error type.
-///
-/// `BoxError` itself cannot be the parameter: the compiler forgets its `'static` when it checks that
-/// an async block is `Send`, and then no call could be spawned.
-pub trait Errors<Source>: 'static {
-    type Error;
-
-    fn convert(error: Source) -> Self::Error;
-}
-
-/// Leaves room for the error that cuts an old attempt off.
-#[derive(Debug)]
-pub struct Boxed;
-
-impl<Source: Into<BoxError>> Errors<Source> for Boxed {
-    type Error = BoxError;
-
-    fn convert(error: Source) -> BoxError {
-        error.into()
-    }
-}
+pub(super) use wrapper;
 
 /// Teaches the layer a body type that can copy itself, for an inner service that takes no other.
 ///

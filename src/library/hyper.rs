@@ -2,22 +2,34 @@
 
 use std::{
     error::Error,
+    fmt,
     io::{self, ErrorKind},
-    pin::pin,
+    pin::{Pin, pin},
     task::{Context, Poll, Waker},
 };
 
+use bytes::Bytes;
 use http::Uri;
+use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use tower_service::Service;
 
 use super::{
     Library, Link,
-    body::{Errors, ReplayBody},
-    error::{chain, fill, is_or_times, transport_errors},
+    body::{Wrapped, wrapper},
+    error::{chain, fill, is_or_times, superseded_as, transport_errors},
 };
-use crate::protocol::{fault::Fault, http::inspect::IntoPeekable};
+use crate::{
+    protocol::{
+        fault::Fault,
+        http::inspect::{IntoPeekable, peekable_as_it_is},
+    },
+    replay::{
+        body::{Replayable, Storage},
+        record::Reader,
+    },
+};
 
 type ConnectError = <HttpConnector as Service<Uri>>::Error;
 
@@ -113,26 +125,17 @@ fn some_error() -> Option<hyper::Error> {
     }
 }
 
-/// Keeps a body's own error type. A response's reader is never cut off, so it needs no other.
-#[derive(Debug)]
-pub struct Unchanged;
-
-impl<Source> Errors<Source> for Unchanged {
-    type Error = Source;
-
-    fn convert(error: Source) -> Source {
-        error
-    }
-}
-
 /// The body of a hyper response that has passed an inspecting policy. Its errors are hyper's own.
-pub type InspectedBody = ReplayBody<Incoming, Unchanged>;
+pub struct InspectedBody(Wrapped<Incoming, Reader<Self, hyper::Error>>);
+
+wrapper!([] InspectedBody[], Bytes, hyper::Error);
+peekable_as_it_is!([] InspectedBody);
 
 impl IntoPeekable for Incoming {
     type Peekable = InspectedBody;
 
     #[inline]
     fn into_peekable(self) -> InspectedBody {
-        ReplayBody::with_error_type(self)
+        InspectedBody(Wrapped::Source(self))
     }
 }

@@ -6,4 +6,5 @@ pub(crate) mod grpc;
 pub(crate) mod http;
 pub(crate) mod outbound;
 pub(crate) mod routes;
+pub(crate) mod status;
 pub(crate) mod when;

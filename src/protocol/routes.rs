@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use foldhash::HashMap;
 use http::{Method, header::HOST};
 
-use super::http::status::StatusSet;
+use super::status::StatusSet;
 use crate::{decide::schedule::Changes, destination::hedge::Hedge, replay::head::RequestHead};
 
 /// Which requests a route is for. A part that is absent matches any.

@@ -5,9 +5,8 @@ use std::{mem, sync::Arc};
 use http_body::Body;
 
 use super::{
-    Obstacle,
     head::RequestHead,
-    record::{Reader, Recording, Touch},
+    record::{Obstacle, Reader, Recording, Touch},
     reopen::Reopen,
     store::Pool,
 };
@@ -103,7 +102,9 @@ impl<B: Replayable> Kept<B> {
     /// Makes sure that the next [`open`](Self::open) gives the whole body.
     pub(super) fn commit(&mut self, head: &RequestHead) -> Result<(), Obstacle> {
         let Self::Stream(recording, _) = self else { return Ok(()) };
-        let Some(reopen) = head.extensions().get::<Reopen<B>>() else { return recording.rewind() };
+        let Some(reopen) = head.extensions().get::<Reopen<B>>() else {
+            return recording.rewind(B::can_be_cut_off());
+        };
         let body = reopen.again().ok_or(Obstacle::Failed)?;
         let pool = recording.abandon();
         *self = Self::new(body, head, &pool, |_| false);

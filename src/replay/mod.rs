@@ -15,6 +15,7 @@ use http::{
     uri::{Authority, PathAndQuery, Scheme},
 };
 
+pub(crate) use self::record::Obstacle;
 use self::{
     body::{Kept, Replayable},
     head::RequestHead,
@@ -38,15 +39,6 @@ impl<B: Replayable, Rest: Clone> Saved<B, Rest> {
         let body = body.is_end_stream().then(|| Kept::Memory(B::default(), *copy))?;
         Some(Self { head: self.head.take(), body, rest: self.rest.clone() })
     }
-}
-
-/// Why a body cannot be sent again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Obstacle {
-    TooLarge,
-    Failed,
-    /// An attempt is still reading it, and its type has no error to end that attempt with.
-    InUse,
 }
 
 /// What a call does with a request that it has saved. One that is simply cloned needs none of it.

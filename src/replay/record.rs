@@ -15,14 +15,19 @@ use std::{
 use bytes::Buf;
 use http_body::{Body, Frame, SizeHint};
 
-use super::{
-    Obstacle,
-    body::Replayable,
-    store::{Pool, Store},
-};
+use super::store::{Pool, Store};
 use crate::lock;
 
 type Polled<D, E> = Poll<Option<Result<Frame<D>, E>>>;
+
+/// Why a body cannot be sent again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    TooLarge,
+    Failed,
+    /// An attempt is still reading it, and its type has no error to end that attempt with.
+    InUse,
+}
 
 /// What has been done to one attempt's body. It tells how far the client got with the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,7 +182,7 @@ pub(crate) struct Recording<B: Body> {
     on_handover: Touch,
 }
 
-impl<B: Replayable> Recording<B> {
+impl<B: Body<Data: Clone + Send> + Unpin + 'static> Recording<B> {
     #[inline]
     pub(super) fn new(source: B, pool: &Arc<Pool>, records: bool) -> Self {
         let size = source.size_hint();
@@ -236,11 +241,11 @@ impl<B: Replayable> Recording<B> {
 
     /// Pins the record for a retry, and cuts earlier readers off. One lock covers both steps, so
     /// none of them can push the record over its limit in between.
-    pub(super) fn rewind(&self) -> Result<(), Obstacle> {
+    pub(super) fn rewind(&self, can_cut_off: bool) -> Result<(), Obstacle> {
         self.obstacle().map_or(Ok(()), Err)?;
         let mut tape = lock(&self.record.tape);
         // A reader that cannot be cut off has to be given everything, or its stream stays open.
-        let must_share = self.count_owners() > 1 && !B::can_be_cut_off();
+        let must_share = self.count_owners() > 1 && !can_cut_off;
         if must_share && !tape.read_ahead() {
             return Err(tape.obstacle().unwrap_or(Obstacle::InUse));
         }

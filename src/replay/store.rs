@@ -95,12 +95,12 @@ impl Pool {
 }
 
 /// A recorded frame. It is a third of the size of a `Frame`, and can be copied.
-enum Entry<D> {
+enum Recorded<D> {
     Data(D),
     Trailers(Box<HeaderMap>),
 }
 
-impl<D: Buf + Clone + 'static> Entry<D> {
+impl<D: Buf + Clone + 'static> Recorded<D> {
     #[inline]
     fn of(frame: &Frame<D>) -> Self {
         match frame.data_ref() {
@@ -140,7 +140,7 @@ impl<D: Buf + Clone + 'static> Entry<D> {
 }
 
 /// The older frames of a large record, with their cost. Another call can take them away.
-type Shelf<D> = Mutex<Option<(Vec<Entry<D>>, usize)>>;
+type Shelf<D> = Mutex<Option<(Vec<Recorded<D>>, usize)>>;
 
 trait Evict: Send + Sync {
     /// Frees the frames and returns their cost.
@@ -164,7 +164,7 @@ pub(super) struct Store<D> {
     pool: Arc<Pool>,
     shelved: Option<Box<Shelved<D>>>,
     /// The frames after those on the shelf. Most bodies are one frame.
-    recent: SmallVec<[Entry<D>; 1]>,
+    recent: SmallVec<[Recorded<D>; 1]>,
     recent_cost: usize,
     /// The frames that have been pushed, kept or not, and their cost.
     len: usize,
@@ -276,8 +276,10 @@ impl<D: Buf + Clone + Send + 'static> Store<D> {
             return None;
         }
         match index.checked_sub(self.len - self.recent.len()) {
-            Some(index) => self.recent.get(index).map(Entry::to_frame),
-            None => lock(&self.shelved.as_ref()?.shelf).as_ref()?.0.get(index).map(Entry::to_frame),
+            Some(index) => self.recent.get(index).map(Recorded::to_frame),
+            None => {
+                lock(&self.shelved.as_ref()?.shelf).as_ref()?.0.get(index).map(Recorded::to_frame)
+            }
         }
     }
 
@@ -289,7 +291,7 @@ impl<D: Buf + Clone + Send + 'static> Store<D> {
             self.has_gap = true;
             return;
         }
-        let mut entry = Entry::of(frame);
+        let mut entry = Recorded::of(frame);
         if self.is_trickling {
             entry.detach();
         }

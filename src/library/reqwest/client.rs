@@ -106,7 +106,7 @@ where
     M: BodyMode<Response, Response = Response, Reading: Send> + Send + Sync + 'static,
 {
     pub fn build(self) -> reqwest::Result<ClientWithMiddleware> {
-        self.assemble(|policy, inner| Downloads {
+        self.assemble(|policy, inner| ResumingMiddleware {
             policy: Arc::new(policy),
             inner: Arc::new(inner),
         })
@@ -114,13 +114,13 @@ where
 }
 
 /// Retries, with a way to the client that a response's body can keep.
-struct Downloads<M> {
+struct ResumingMiddleware<M> {
     policy: Arc<ResumingPolicy<M>>,
     inner: Arc<ClientWithMiddleware>,
 }
 
 #[async_trait::async_trait]
-impl<M> Middleware for Downloads<M>
+impl<M> Middleware for ResumingMiddleware<M>
 where
     M: BodyMode<Response, Response = Response, Reading: Send> + Send + Sync + 'static,
 {

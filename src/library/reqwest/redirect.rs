@@ -58,7 +58,7 @@ impl Middleware for Redirects {
         let (shared, skeleton) = (Mutex::new(extensions), &request);
         let hop = service_fn(|hop| send(next.clone(), Loan::take(&shared), skeleton, hop));
         let bytes = Mutex::new(bytes);
-        let policy = Limit { left: self.max, is_redirected: false, bytes: &bytes };
+        let policy = Hops { left: self.max, is_redirected: false, bytes: &bytes };
         let last = FollowRedirect::with_policy(hop, policy).oneshot(first).await;
         crate::lock(&shared).remove::<LeftOrigin>();
         Ok(last?.into_body())
@@ -105,14 +105,14 @@ fn remove_credentials(request: &mut Request) {
 struct Redirected;
 
 #[derive(Clone, Copy)]
-struct Limit<'a> {
+struct Hops<'a> {
     left: usize,
     is_redirected: bool,
     /// A copy of the body, unless it is a stream.
     bytes: &'a Mutex<Option<Body>>,
 }
 
-impl Policy<Body, Error> for Limit<'_> {
+impl Policy<Body, Error> for Hops<'_> {
     fn redirect(&mut self, _: &Attempt<'_>) -> Result<Action> {
         self.left = self.left.checked_sub(1).ok_or_else(|| Error::middleware(TooManyRedirects))?;
         self.is_redirected = true;

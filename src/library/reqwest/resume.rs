@@ -15,7 +15,7 @@ use crate::{
     lock,
     protocol::http::{
         inspect::Inspectable,
-        resume::{Boxed, Resumable},
+        resume::{Resumable, ResumingBody},
     },
 };
 
@@ -26,7 +26,7 @@ impl Resumable for Response {
         self
     }
 
-    fn wrap(self, wrap: impl FnOnce(Body) -> Boxed) -> Self {
+    fn wrap(self, wrap: impl FnOnce(Body) -> ResumingBody) -> Self {
         let (parts, body) = self.split();
         Self::join(parts, Body::wrap(Locked(Mutex::new(wrap(body)))))
     }
@@ -39,7 +39,7 @@ impl Resumable for Response {
 }
 
 /// reqwest wants its bodies `Sync`.
-struct Locked(Mutex<Boxed>);
+struct Locked(Mutex<ResumingBody>);
 
 impl http_body::Body for Locked {
     type Data = Bytes;

@@ -58,7 +58,7 @@ fn watch(request: &mut Request) -> Option<Arc<Touches>> {
     }
     let (body, touches) =
         (request.body_mut().take().unwrap_or_default(), Arc::<Touches>::default());
-    *request.body_mut() = Some(Body::wrap(Watched { body, touches: Arc::clone(&touches) }));
+    *request.body_mut() = Some(Body::wrap(WatchedBody { body, touches: Arc::clone(&touches) }));
     Some(touches)
 }
 
@@ -78,12 +78,12 @@ impl Touches {
     }
 }
 
-struct Watched {
+struct WatchedBody {
     body: Body,
     touches: Arc<Touches>,
 }
 
-impl http_body::Body for Watched {
+impl http_body::Body for WatchedBody {
     type Data = Bytes;
     type Error = reqwest::Error;
 

@@ -1,9 +1,10 @@
 //! Status codes: sets of them, and the one that an outcome comes to.
 
 use h2::Reason;
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 use tonic::Code;
 
+use super::metadata::find;
 use crate::protocol::fault::Fault;
 
 /// One bit for each status code.
@@ -49,12 +50,6 @@ pub(super) fn of<B>(response: &Response<B>) -> Code {
 #[inline]
 pub(super) fn in_metadata(metadata: &HeaderMap) -> Option<Code> {
     find(metadata, "grpc-status").map(|status| Code::from_bytes(status.as_bytes()))
-}
-
-/// Calls have little metadata, so one pass over it is quicker than hashing the name.
-#[inline]
-pub(super) fn find<'a>(metadata: &'a HeaderMap, name: &str) -> Option<&'a HeaderValue> {
-    metadata.keys().find(|key| key.as_str() == name).and_then(|key| metadata.get(key))
 }
 
 pub(super) fn is_in_trailers<B>(response: &Response<B>) -> bool {

@@ -6,13 +6,11 @@ use tonic::Code;
 
 use super::{
     code::Codes,
-    methods::ByMethod,
-    rules::MethodConfig,
+    rules::{ByMethod, MethodConfig},
     service_config::{Retries, ServiceConfig},
 };
 use crate::{
-    decide::trace,
-    decide::{backoff::Exponential, setting::InvalidSetting, standard::RetryPolicy},
+    decide::{backoff::Exponential, setting::InvalidSetting, standard::RetryPolicy, trace},
     destination::throttle::Throttle,
     document::{
         node::{Checked, Node},
@@ -30,7 +28,17 @@ const NOT_APPLIED: [(&str, &str); 2] = [
     ("maxResponseMessageBytes", "set max_decoding_message_size on the generated client"),
 ];
 
-pub(super) fn service_config(json: &str) -> Checked<ServiceConfig> {
+impl ServiceConfig {
+    /// Reads a config of at most 4 MiB.
+    ///
+    /// # Errors
+    /// If it is invalid. The error gives the JSON path and the rule that is broken.
+    pub fn from_json(json: &str) -> Result<Self, InvalidSetting> {
+        service_config(json)
+    }
+}
+
+fn service_config(json: &str) -> Checked<ServiceConfig> {
     if json.len() > LARGEST_CONFIG {
         return Err(InvalidSetting::new(
             "config",

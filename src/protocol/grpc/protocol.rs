@@ -16,10 +16,11 @@ use tonic::{Code, Status, body::Body};
 use tower::BoxError;
 
 use super::{
-    code, methods,
-    response::{Ledger, Watched},
-    rules::{self, Rules},
-    timeout::{self, GRPC_TIMEOUT},
+    code,
+    exchange::method_name,
+    metadata,
+    response::{Ledger, Messages},
+    rules::GrpcRules,
 };
 use crate::{
     clock::{self, Instant, Timer},
@@ -37,13 +38,16 @@ use crate::{
 /// The gRPC protocol, for a tonic channel.
 #[derive(Clone)]
 pub struct Grpc {
-    pub(crate) rules: Rules,
+    pub(crate) rules: GrpcRules,
     pub(crate) outbound: Outbound,
 }
 
 impl Default for Grpc {
     fn default() -> Self {
-        Self { rules: Rules::default(), outbound: Outbound::new(|head| methods::name(head.path())) }
+        Self {
+            rules: GrpcRules::default(),
+            outbound: Outbound::new(|head| method_name(head.path())),
+        }
     }
 }
 
@@ -72,12 +76,12 @@ where
 
     #[inline]
     fn save(&self, request: &mut Request<B>, most_retries: u32) -> SavedCall<B> {
-        let mut limit = code::find(request.headers(), "grpc-timeout").and_then(timeout::parse);
+        let mut limit = metadata::timeout(request.headers());
         if let Some(configured) = self.rules.timeout(request.uri().path())
             && limit.is_none_or(|asked| configured < asked)
         {
             limit = Some(configured);
-            let _ = request.headers_mut().try_insert(GRPC_TIMEOUT, timeout::format(configured));
+            metadata::set_timeout(request.headers_mut(), configured);
         }
         let rest = limit.map(|limit| {
             let sent_at = Instant::now();
@@ -90,14 +94,13 @@ where
     fn rebuild(&self, saved: &mut SavedCall<B>, number: u32, counted: u32) -> Request<B> {
         saved.head.note_attempt(number);
         let mut request = saved.head.to_request(saved.body.open());
-        // These fail only when the map is full, and then the request is better sent as it was.
         if counted > 0 {
+            // A request whose map is full is better sent as it was.
             let _ = request.headers_mut().try_insert("grpc-previous-rpc-attempts", counted.into());
         }
         if let Some(deadline) = &mut saved.rest {
             deadline.sent_at = Instant::now();
-            let left = timeout::format(deadline.at - deadline.sent_at);
-            let _ = request.headers_mut().try_insert(GRPC_TIMEOUT, left);
+            metadata::set_timeout(request.headers_mut(), deadline.at - deadline.sent_at);
         }
         request
     }
@@ -169,7 +172,7 @@ where
 
     fn limit(&self, response: &Response<Body>) -> Limit {
         let is_refusal = code::of(response) == Code::ResourceExhausted || response.status() == 429;
-        let wait = is_refusal.then(|| rules::hint(response.headers())).flatten();
+        let wait = is_refusal.then(|| metadata::hint(response.headers())).flatten();
         Limit { is_refusal, wait: wait.map(Hint::wait), quota: None }
     }
 
@@ -178,7 +181,7 @@ where
     }
 
     fn method(saved: &SavedCall<B>) -> &str {
-        methods::name(saved.head.path())
+        method_name(saved.head.path())
     }
 
     fn explain(
@@ -219,7 +222,7 @@ where
         });
         let deadline = saved.rest.take().map(|deadline| (deadline.at, deadline.timer));
         let body = mem::take(response.body_mut());
-        *response.body_mut() = Body::new(Watched::new(body, deadline, ledger));
+        *response.body_mut() = Body::new(Messages::new(body, deadline, ledger));
         budget.is_some()
     }
 
@@ -227,7 +230,7 @@ where
     fn cutoff(saved: &mut SavedCall<B>) -> Option<Cutoff<'_, Response<Body>>> {
         let Deadline { at, sent_at, timer } = saved.rest.as_mut()?;
         // Nobody else can make the channel's error type, so the deadline comes as a response.
-        let answer = || Status::into_http(timeout::exceeded());
+        let answer = || Status::into_http(metadata::deadline_exceeded());
         Some(Cutoff { at: *at, sent_at: *sent_at, timer, answer })
     }
 }

@@ -14,7 +14,7 @@ use tonic::{Code, Status, body::Body};
 
 use super::{
     code::{self, Codes},
-    rules, timeout,
+    metadata,
 };
 use crate::{
     clock::{Instant, Timer},
@@ -35,7 +35,7 @@ pub(super) struct Ledger {
     pub(super) failures: Codes,
 }
 
-pub(super) struct Watched {
+pub(super) struct Messages {
     body: Body,
     deadline: Option<(Instant, Timer)>,
     /// What had arrived when the deadline was found to have passed.
@@ -43,7 +43,7 @@ pub(super) struct Watched {
     ledger: Option<Ledger>,
 }
 
-impl Watched {
+impl Messages {
     pub(super) fn new(
         body: Body,
         deadline: Option<(Instant, Timer)>,
@@ -81,7 +81,7 @@ impl Watched {
             let Some(len) = data else { return };
             size += len + FRAME_OVERHEAD;
         }
-        self.arrived.push_back(Err(timeout::exceeded()));
+        self.arrived.push_back(Err(metadata::deadline_exceeded()));
     }
 
     fn count(&mut self, item: &Item) {
@@ -89,7 +89,7 @@ impl Watched {
             Ok(None) => return,
             Ok(Some(trailers)) => (
                 code::in_metadata(trailers).unwrap_or(Code::Unknown),
-                rules::pushback(trailers) == Some(None),
+                metadata::pushback(trailers) == Some(None),
             ),
             Err(status) => (status.code(), false),
         };
@@ -105,7 +105,7 @@ impl Watched {
     }
 }
 
-impl http_body::Body for Watched {
+impl http_body::Body for Messages {
     type Data = Bytes;
     type Error = Status;
 

@@ -1,23 +1,20 @@
 //! Which gRPC outcomes are retried, and for which methods.
 
-use std::{error::Error, fmt, sync::Arc, time::Duration};
+use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
 
-use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD_INDIFFERENT};
 use http::{HeaderMap, Response};
-use prost::Message;
-use tonic::{Code, Status};
-use tonic_types::RpcStatusExt;
+use tonic::Code;
 
 use super::{
     code::{self, Codes},
-    methods::{self, ByMethod},
+    exchange::{Exchange, method_name},
+    metadata::{hint, pushback, retry_info},
 };
 use crate::{
     decide::{
         budget::Signal,
         classifier::{Classifier, Verdict},
         event::Cause,
-        schedule::Hint,
     },
     destination::hedge::Hedge,
     drive::protocol::{Failure, Judgement, Remedy},
@@ -31,7 +28,7 @@ use crate::{
 type GrpcClassifier = dyn for<'a> Classifier<Exchange<'a>> + Send + Sync;
 
 #[derive(Clone, Default)]
-pub(crate) struct Rules {
+pub(crate) struct GrpcRules {
     /// The methods that the user has declared safe to run twice.
     pub(crate) idempotent: ByMethod<()>,
     /// The codes that the user has set for those methods.
@@ -61,7 +58,7 @@ enum Licence {
     Configured(Codes),
 }
 
-impl Rules {
+impl GrpcRules {
     #[inline]
     pub(super) fn timeout(&self, path: &str) -> Option<Duration> {
         self.has_timeouts.then(|| self.configured.get(path)?.timeout).flatten()
@@ -224,70 +221,30 @@ impl Licence {
     }
 }
 
-/// `Some(None)` is the server's refusal: a pushback that is negative, unreadable or repeated.
-pub(super) fn pushback(metadata: &HeaderMap) -> Option<Option<Duration>> {
-    let mut values = metadata.get_all("grpc-retry-pushback-ms").into_iter();
-    let millis = values.next()?.to_str().ok().and_then(|text| text.parse().ok());
-    Some(millis.filter(|_| values.next().is_none()).map(Duration::from_millis))
-}
+/// Values by method (`shop.Orders/Get`), by service (`shop.Orders`) and for all (the empty name).
+#[derive(Clone)]
+pub(crate) struct ByMethod<T>(HashMap<String, T>);
 
-/// Pushback outranks `RetryInfo`.
-pub(super) fn hint(metadata: &HeaderMap) -> Option<Hint> {
-    pushback(metadata)
-        .flatten()
-        .map(Hint::Exactly)
-        .or_else(|| retry_info(metadata).map(Hint::AtLeast))
-}
-
-/// The delay of a `google.rpc.RetryInfo` in the status details.
-fn retry_info(metadata: &HeaderMap) -> Option<Duration> {
-    let details =
-        STANDARD_NO_PAD_INDIFFERENT.decode(metadata.get(Status::GRPC_STATUS_DETAILS)?).ok()?;
-    let info = tonic_types::Status::decode(&*details).ok()?.get_details_retry_info()?;
-    Some(info.retry_delay.unwrap_or_default())
-}
-
-/// One attempt of a gRPC call, as a [`Classifier`] sees it.
-#[derive(Clone, Copy)]
-pub struct Exchange<'a> {
-    request: &'a RequestHead,
-    code: Code,
-    outcome: Result<&'a HeaderMap, &'a (dyn Error + 'static)>,
-}
-
-impl<'a> Exchange<'a> {
-    /// The method's full name, such as `shop.Orders/Get`.
-    pub fn method(&self) -> &'a str {
-        methods::name(self.request.path())
-    }
-
-    /// The status. It is `Ok` once response headers have arrived, and the nearest code for a
-    /// transport error.
-    pub fn code(&self) -> Code {
-        self.code
-    }
-
-    /// The metadata that came with the status, or `None` after a transport error.
-    pub fn metadata(&self) -> Option<&'a HeaderMap> {
-        self.outcome.ok()
-    }
-
-    /// The transport error that the attempt ended in.
-    pub fn error(&self) -> Option<&'a (dyn Error + 'static)> {
-        self.outcome.err()
-    }
-
-    /// The request's URI, metadata and extensions.
-    pub fn request(&self) -> &'a RequestHead {
-        self.request
+impl<T> Default for ByMethod<T> {
+    fn default() -> Self {
+        Self(HashMap::new())
     }
 }
 
-impl fmt::Debug for Exchange<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Exchange")
-            .field("method", &self.method())
-            .field("code", &self.code)
-            .finish_non_exhaustive()
+impl<T> ByMethod<T> {
+    /// Of duplicate names, the first wins.
+    pub(crate) fn insert(&mut self, name: String, value: T) {
+        self.0.entry(name).or_insert(value);
+    }
+
+    /// The value with the most specific name for a request's path.
+    #[inline]
+    pub(crate) fn get(&self, path: &str) -> Option<&T> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let name = method_name(path);
+        let by_service = || self.0.get(name.split_once('/')?.0);
+        self.0.get(name).or_else(by_service).or_else(|| self.0.get(""))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{methods::ByMethod, parse, protocol::Grpc};
+use super::{protocol::Grpc, rules::ByMethod};
 use crate::decide::{
     backoff::{Exponential, scale},
     budget::Budget,
@@ -10,7 +10,6 @@ use crate::decide::{
     jitter::Proportional,
     policy::{Attempt, Decision, Policy},
     schedule::{Position, Schedule},
-    setting::InvalidSetting,
     standard::RetryPolicy,
 };
 
@@ -37,14 +36,6 @@ pub(super) struct Retries {
 }
 
 impl ServiceConfig {
-    /// Reads a config of at most 4 MiB.
-    ///
-    /// # Errors
-    /// If it is invalid. The error gives the JSON path and the rule that is broken.
-    pub fn from_json(json: &str) -> Result<Self, InvalidSetting> {
-        parse::service_config(json)
-    }
-
     /// Changes what a service config does not cover, such as the hook, the seed or the body limits.
     ///
     /// ```

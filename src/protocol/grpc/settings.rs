@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tonic::Code;
 
-use super::{protocol::Grpc, rules::Exchange};
+use super::{exchange::Exchange, protocol::Grpc};
 use crate::{
     decide::{
         classifier::Classifier,

@@ -43,7 +43,7 @@ struct Part {
 
 /// What a response's head says of its body.
 #[derive(PartialEq)]
-struct Head {
+struct ResponseHead {
     status: StatusCode,
     /// Where it came from, less the query, if the client follows redirects.
     place: Option<String>,
@@ -64,7 +64,7 @@ enum Proof {
 }
 
 pub(super) struct Download {
-    first: Head,
+    first: ResponseHead,
     proof: Proof,
     delivered: u64,
     /// The bytes at the start of the current response that come before the next one to deliver.
@@ -90,7 +90,7 @@ impl Download {
         if has_type(headers, &STREAMS) {
             return None;
         }
-        let first = Head::new(status, headers, place);
+        let first = ResponseHead::new(status, headers, place);
         let strong = match &first.etag {
             Some(etag) => etag.as_bytes().starts_with(b"\"").then_some(etag),
             None => first.last_modified.as_ref().filter(|_| is_old_enough(headers)),
@@ -150,7 +150,7 @@ impl Download {
         headers: &HeaderMap,
         place: Option<String>,
     ) -> Result<(), Mismatch> {
-        let (first, head) = (&self.first, Head::new(status, headers, place));
+        let (first, head) = (&self.first, ResponseHead::new(status, headers, place));
         match &mut self.proof {
             Proof::Hash { again, .. } if head == *first => {
                 (*again, self.to_skip) = (Some(Box::default()), self.delivered);
@@ -219,7 +219,7 @@ fn at_most(len: usize, limit: u64) -> usize {
     len.min(limit.try_into().unwrap_or(usize::MAX))
 }
 
-impl Head {
+impl ResponseHead {
     fn new(status: StatusCode, headers: &HeaderMap, place: Option<String>) -> Self {
         let is_chunked = headers.contains_key(TRANSFER_ENCODING);
         let range = text(headers, CONTENT_RANGE).filter(|_| status == StatusCode::PARTIAL_CONTENT);

@@ -13,9 +13,8 @@ use http_body::Body;
 use super::{
     exchange::{HttpResponse, has_type},
     peek::{Bounds, Peek},
-    status::StatusSet,
 };
-use crate::replay::body::Replayable;
+use crate::{protocol::status::StatusSet, replay::body::Replayable};
 
 /// Marks an [`Http`](crate::http::Http) protocol that decides without reading response bodies.
 #[derive(Clone, Copy, Debug)]

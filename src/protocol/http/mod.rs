@@ -11,4 +11,3 @@ pub(crate) mod resume;
 pub(crate) mod resume_service;
 mod rules;
 mod settings;
-pub(crate) mod status;

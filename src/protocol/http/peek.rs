@@ -27,7 +27,7 @@ pub(crate) struct Bounds {
 /// Reads a body until it ends or a bound is reached.
 pub(super) struct Peek<B: Body> {
     body: B,
-    origin: Origin<B>,
+    original: Original<B>,
     size: SizeHint,
     /// What is left of the bounds' bytes.
     bounds: Bounds,
@@ -41,7 +41,7 @@ pub(super) struct Peek<B: Body> {
     pub(super) has_failed: bool,
 }
 
-enum Origin<B: Body> {
+enum Original<B: Body> {
     /// The original, of which `body` is a copy.
     Memory(B),
     Stream(fn(Reader<B>) -> B),
@@ -58,14 +58,14 @@ enum End<E> {
 impl<B: Replayable<Data = Bytes>> Peek<B> {
     pub(super) fn new(mut body: B, bounds: Bounds) -> Self {
         let size = body.size_hint();
-        let (body, origin) = match body.storage() {
-            Storage::Memory(copy) => (copy(&mut body), Origin::Memory(body)),
-            Storage::Stream(wrap) => (body, Origin::Stream(wrap)),
-            Storage::Single => (B::default(), Origin::Memory(body)),
+        let (body, original) = match body.storage() {
+            Storage::Memory(copy) => (copy(&mut body), Original::Memory(body)),
+            Storage::Stream(wrap) => (body, Original::Stream(wrap)),
+            Storage::Single => (B::default(), Original::Memory(body)),
         };
         Self {
             body,
-            origin,
+            original,
             size,
             bounds,
             until: None,
@@ -98,9 +98,9 @@ impl<B: Replayable<Data = Bytes>> Peek<B> {
             self.first = mem::take(&mut self.joined).into();
         }
         self.has_failed = matches!(end, End::Failed(_));
-        Poll::Ready(match &mut self.origin {
-            Origin::Memory(original) => mem::take(original),
-            Origin::Stream(wrap) => {
+        Poll::Ready(match &mut self.original {
+            Original::Memory(original) => mem::take(original),
+            Original::Stream(wrap) => {
                 let source = mem::take(&mut self.body);
                 let read =
                     (!self.first.is_empty()).then(|| Frame::data(self.first.clone())).into_iter();

@@ -15,7 +15,7 @@ use super::{
     exchange::{Exchange, HttpResponse},
     hint,
     inspect::{BodyMode, Inspection, Unread},
-    rules::Rules,
+    rules::HttpRules,
 };
 use crate::{
     decide::{classifier::Verdict, event::RetryReport},
@@ -31,7 +31,7 @@ use crate::{
 /// becomes [`Resume`] once it resumes downloads.
 #[derive(Clone)]
 pub struct Http<M = Unread, R = NoResume> {
-    pub(crate) rules: Rules,
+    pub(crate) rules: HttpRules,
     pub(crate) outbound: Outbound,
     pub(crate) inspection: Inspection,
     pub(crate) downloads: Downloads,
@@ -59,7 +59,7 @@ pub(crate) struct Downloads {
 impl Default for Http {
     fn default() -> Self {
         Self {
-            rules: Rules::default(),
+            rules: HttpRules::default(),
             outbound: Outbound::new(RequestHead::path),
             inspection: Inspection::default(),
             downloads: Downloads { resumes: true, stall_timeout: Duration::from_secs(30) },

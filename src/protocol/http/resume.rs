@@ -38,11 +38,11 @@ use crate::{
 const FRAMES_A_POLL: usize = 64;
 
 pub(crate) type ResumingPolicy<M> = RetryPolicy<Http<M, Resume>>;
-pub(crate) type Boxed = UnsyncBoxBody<Bytes, BoxError>;
+pub(crate) type ResumingBody = UnsyncBoxBody<Bytes, BoxError>;
 type Item = Option<Result<Frame<Bytes>, BoxError>>;
-type Attempt<Res, Err> = Pin<Box<dyn Future<Output = Result<Res, Failed<Err>>> + Send>>;
+type Fetch<Res, Err> = Pin<Box<dyn Future<Output = Result<Res, FetchError<Err>>> + Send>>;
 type Refetch<M, Req, Res, Err> =
-    DriverOf<ResumingPolicy<M>, Req, Res, Failed<Err>, Attempt<Res, Err>>;
+    DriverOf<ResumingPolicy<M>, Req, Res, FetchError<Err>, Fetch<Res, Err>>;
 
 /// A response whose body can be swapped for one that resumes.
 #[diagnostic::on_unimplemented(
@@ -53,7 +53,7 @@ pub trait Resumable: HttpResponse<Body: Body<Data = Bytes, Error: Into<BoxError>
     type Resumed;
 
     fn pass(self) -> Self::Resumed;
-    fn wrap(self, wrap: impl FnOnce(Self::Body) -> Boxed) -> Self::Resumed;
+    fn wrap(self, wrap: impl FnOnce(Self::Body) -> ResumingBody) -> Self::Resumed;
 
     /// Its origin and path, if a redirect may have chosen them.
     fn place(&self) -> Option<String> {
@@ -95,7 +95,7 @@ where
         return response.pass();
     };
     response.wrap(|body| {
-        Boxed::new(Resuming {
+        ResumingBody::new(Resuming {
             stage: Stage::Reading(Box::pin(body)),
             download,
             policy: Arc::clone(policy),
@@ -292,29 +292,29 @@ struct Asking<'a, S> {
 
 impl<Req: HttpRequest, S: Service<Req, Future: Send + 'static>> Service<Req> for Asking<'_, S> {
     type Response = S::Response;
-    type Error = Failed<S::Error>;
-    type Future = Attempt<S::Response, S::Error>;
+    type Error = FetchError<S::Error>;
+    type Future = Fetch<S::Response, S::Error>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.service.poll_ready(cx).map_err(Failed::Inner)
+        self.service.poll_ready(cx).map_err(FetchError::Inner)
     }
 
     fn call(&mut self, mut request: Req) -> Self::Future {
         self.download.ask_for_rest(request.headers_mut());
         let attempt = clock::timeout(self.stall_timeout, self.service.call(request));
         Box::pin(async {
-            attempt.await.map_err(|_| Failed::Stalled(stalled()))?.map_err(Failed::Inner)
+            attempt.await.map_err(|_| FetchError::Stalled(stalled()))?.map_err(FetchError::Inner)
         })
     }
 }
 
 #[derive(Debug)]
-pub enum Failed<E> {
+pub enum FetchError<E> {
     Inner(E),
     Stalled(io::Error),
 }
 
-impl<E: Diagnose> Diagnose for Failed<E> {
+impl<E: Diagnose> Diagnose for FetchError<E> {
     fn shown(&self) -> &(dyn Error + 'static) {
         match self {
             Self::Inner(error) => error.shown(),

@@ -17,7 +17,7 @@ use tower_service::Service;
 use super::{
     exchange::HttpResponse,
     inspect::BodyMode,
-    resume::{Boxed, EndedCall, Resumable, Resuming, ResumingPolicy, resume},
+    resume::{EndedCall, Resumable, Resuming, ResumingBody, ResumingPolicy, resume},
 };
 use crate::{
     drive::service::{Retry, RetryFuture, Spare},
@@ -92,7 +92,7 @@ pin_project! {
     enum Kind<B: Body> {
         // With an `Into<BoxError>` bound in its place, a task that reads the body could not be spawned.
         Passed { #[pin] body: B, box_error: fn(B::Error) -> BoxError },
-        Resuming { body: Boxed },
+        Resuming { body: ResumingBody },
     }
 }
 
@@ -104,7 +104,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Resumable for Response<B> {
         self.map(|body| ResumedBody { kind: Kind::Passed { body, box_error: Into::into } })
     }
 
-    fn wrap(self, wrap: impl FnOnce(B) -> Boxed) -> Self::Resumed {
+    fn wrap(self, wrap: impl FnOnce(B) -> ResumingBody) -> Self::Resumed {
         self.map(|body| ResumedBody { kind: Kind::Resuming { body: wrap(body) } })
     }
 }

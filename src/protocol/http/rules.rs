@@ -12,7 +12,6 @@ use super::{
     exchange::{Exchange, HttpResponse},
     hint,
     inspect::Seen,
-    status::StatusSet,
 };
 use crate::{
     decide::{
@@ -27,6 +26,7 @@ use crate::{
         fault::{Diagnose, Fault},
         outbound::{Outbound, barrier},
         routes::is_plain,
+        status::StatusSet,
     },
     replay::{Saved, body::Replayable, head::RequestHead},
 };
@@ -38,7 +38,7 @@ type Predicate = dyn Fn(&RequestHead) -> bool + Send + Sync;
 type HttpClassifier = dyn for<'a> Classifier<Exchange<'a>> + Send + Sync;
 
 #[derive(Clone)]
-pub(crate) struct Rules {
+pub(crate) struct HttpRules {
     pub(crate) statuses: StatusSet,
     pub(crate) any_method_statuses: StatusSet,
     pub(crate) trusts_keys: bool,
@@ -47,7 +47,7 @@ pub(crate) struct Rules {
     pub(super) obeys_hints: bool,
 }
 
-impl Default for Rules {
+impl Default for HttpRules {
     fn default() -> Self {
         Self {
             statuses: StatusSet::new("statuses", TRANSIENT),
@@ -60,7 +60,7 @@ impl Default for Rules {
     }
 }
 
-impl Rules {
+impl HttpRules {
     #[inline(always)]
     pub(super) fn retries(
         &self,

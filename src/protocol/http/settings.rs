@@ -7,7 +7,6 @@ use super::{
     inspect::Inspect,
     peek::Bounds,
     protocol::{Http, Resume},
-    status::{IntoStatus, StatusSet},
 };
 use crate::{
     decide::{
@@ -19,7 +18,10 @@ use crate::{
         budget::StandardBudget,
         upstreams::{self, Upstreams},
     },
-    protocol::outbound::outbound_settings,
+    protocol::{
+        outbound::outbound_settings,
+        status::{IntoStatus, StatusSet},
+    },
     replay::head::RequestHead,
 };
 

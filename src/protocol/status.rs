@@ -1,3 +1,5 @@
+//! Sets of HTTP statuses, for policies and their routes.
+
 use http::StatusCode;
 
 use crate::decide::setting::{InvalidSetting, or_panic};
