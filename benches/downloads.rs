@@ -31,10 +31,12 @@ where
     S: Service<Request<String>, Response = Response<B>, Error: Debug>,
     B: Body<Data = Bytes, Error: Debug> + Unpin,
 {
-    let (start, request) = (Instant::now(), Request::get(url).body(String::new()).unwrap());
+    let start = Instant::now();
+    let request = Request::get(url).body(String::new()).unwrap();
     let heap = allocation_counter::measure(|| {
         runtime.block_on(async {
-            let (mut body, mut size) = (client.oneshot(request).await.unwrap().into_body(), 0);
+            let mut body = client.oneshot(request).await.unwrap().into_body();
+            let mut size = 0;
             while let Some(frame) = body.frame().await {
                 size += frame.unwrap().data_ref().map_or(0, Bytes::len);
             }

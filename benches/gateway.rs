@@ -55,7 +55,8 @@ async fn haproxy(address: SocketAddr, replicas: [SocketAddr; 3]) -> Result<Runni
 async fn main() -> Result<(), BoxError> {
     println!("| Gateway | Failed of 2,000 | Median | p99 | p99.9 |\n|---|--:|--:|--:|--:|");
     for name in ["tower-again", "nginx", "HAProxy"].repeat(ROUNDS) {
-        let ((replicas, _dead), address) = (replicas::start().await?, programs::free_address());
+        let (replicas, _dead) = replicas::start().await?;
+        let address = programs::free_address();
         let urls = replicas.map(|replica| format!("http://{replica}"));
         let (address, _running) = match name {
             "nginx" => (address, Some(nginx(address, replicas).await)),

@@ -61,7 +61,8 @@ fn waiting<S>(name: &str, mut service: S) -> f64
 where
     S: Service<Get, Response: Send + 'static, Error: Send + 'static, Future: Send + 'static>,
 {
-    let (runtime, request) = (paused_runtime(), get(headers(8)));
+    let runtime = paused_runtime();
+    let request = get(headers(8));
     let counted = measure(|| {
         runtime.block_on(async {
             for _ in 0..WAITING {

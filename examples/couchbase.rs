@@ -36,7 +36,8 @@ impl Node {
             "by_name" => (StatusCode::OK, ROWS),
             _ => (StatusCode::NOT_FOUND, r#"{"error":"not_found","reason":"missing"}"#),
         };
-        let (listener, (stop, stopped)) = (TcpListener::bind(address).await?, oneshot::channel());
+        let listener = TcpListener::bind(address).await?;
+        let (stop, stopped) = oneshot::channel();
         let address = listener.local_addr()?;
         let server = axum::serve(
             listener,
@@ -61,11 +62,9 @@ impl Node {
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
-    let (leaver, second, third) = (
-        Node::start(0, any_port).await?,
-        Node::start(1, any_port).await?,
-        Node::start(2, any_port).await?,
-    );
+    let leaver = Node::start(0, any_port).await?;
+    let second = Node::start(1, any_port).await?;
+    let third = Node::start(2, any_port).await?;
 
     // Each retry goes to a node that the query has not tried.
     let nodes = [&leaver, &second, &third].map(|node| format!("http://{}", node.address));
@@ -89,7 +88,8 @@ async fn main() -> Result<(), BoxError> {
     });
 
     let view = |name| Request::get(format!("/beer/_design/all/_view/{name}")).body(String::new());
-    let (mut queries, mut retried) = (0, 0);
+    let mut queries = 0;
+    let mut retried = 0;
     while !churn.is_finished() {
         let response = cluster.ready().await?.call(view("by_name")?).await?;
         queries += 1;

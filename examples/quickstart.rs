@@ -42,8 +42,8 @@ async fn main() -> Result<(), BoxError> {
 
     let response =
         client.oneshot(Request::get(format!("http://{address}/")).body(String::new())?).await?;
-    let (status, attempts) =
-        (response.status(), response.extensions().get().map_or(1, RetryReport::attempts));
+    let status = response.status();
+    let attempts = response.extensions().get().map_or(1, RetryReport::attempts);
     println!(
         "attempt {attempts}: {status}, {:?}",
         response.into_body().collect().await?.to_bytes()

@@ -29,7 +29,8 @@ struct Api {
 }
 
 async fn complete(State(api): State<Arc<Mutex<Api>>>, prompt: String) -> axum::response::Response {
-    let (now, mut api) = (Instant::now(), api.lock().unwrap());
+    let now = Instant::now();
+    let mut api = api.lock().unwrap();
     if api.full_at > now + GAP * BURST {
         api.refused += 1;
         return (StatusCode::TOO_MANY_REQUESTS, [("retry-after-ms", "25")]).into_response();

@@ -76,10 +76,9 @@ fn draw_schedules(schedules: &[(&str, &dyn Backoff)], path: &Path) -> Result<(),
         .y_desc("wait, seconds")
         .draw()?;
     for (&(name, schedule), color) in schedules.iter().zip(COLORS) {
-        let (points, style) = (
-            (1..=RETRIES).map(|retry| (retry, schedule.wait(retry).min(MAX_DELAY).as_secs_f64())),
-            color.stroke_width(2),
-        );
+        let points =
+            (1..=RETRIES).map(|retry| (retry, schedule.wait(retry).min(MAX_DELAY).as_secs_f64()));
+        let style = color.stroke_width(2);
         chart
             .draw_series(LineSeries::new(points, style))?
             .label(name)
@@ -102,8 +101,8 @@ fn draw_jitter(path: &Path) -> Result<(), Box<dyn Error>> {
         ("decorrelated", &jitter::Decorrelated),
         ("proportional ± 50%", &jitter::Proportional::default()),
     ];
-    let (schedule, mut random) =
-        (backoff::Exponential::new(BASE), Xoshiro256PlusPlus::seed_from_u64(1));
+    let schedule = backoff::Exponential::new(BASE);
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
     let canvas = SVGBackend::new(path, (1000, 320)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let panels = canvas

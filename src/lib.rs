@@ -81,7 +81,7 @@ pub use self::{
     },
     drive::{
         oneshot::Oneshot,
-        protocol::Protocol,
+        protocol::{EndsWithTheResponse, Protocol},
         service::{Retry, RetryFuture, RetryLayer},
     },
     protocol::when::When,

@@ -122,7 +122,8 @@ fn a_gibibyte_upload_is_not_copied_and_not_held() {
 fn a_waiting_call_holds_little_more_than_its_head() {
     let mut service =
         RetryLayer::new(RetryPolicy::http().without_budget()).layer(service_fn(answer));
-    let (head, mut waiting) = (70_000, None);
+    let head = 70_000;
+    let mut waiting = None;
     let held = measure_async(async {
         let request = Request::get("http://down/")
             .header("a", "x".repeat(head))

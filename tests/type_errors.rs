@@ -18,10 +18,8 @@ tower = { version = "0.5", features = ["util"] }
 
 /// The compiler's errors for a call with this request body and error type.
 fn errors(body: &str, error: &str, call: &str) -> String {
-    let (root, project) = (
-        Path::new(env!("CARGO_MANIFEST_DIR")),
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join("user"),
-    );
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let project = Path::new(env!("CARGO_TARGET_TMPDIR")).join("user");
     let main = format!(
         "use tower::{{Layer, Service, ServiceExt}};
         use tower_again::{{RetryLayer, RetryPolicy}};

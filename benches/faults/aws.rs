@@ -55,7 +55,8 @@ impl Limiter {
         }
         let wanted = if is_throttled {
             self.peak = if self.is_on { self.measured.min(self.rate) } else { self.measured };
-            (self.throttled_at, self.is_on) = (now, true);
+            self.throttled_at = now;
+            self.is_on = true;
             self.peak * BETA
         } else {
             let to_peak = (self.peak * (1.0 - BETA) / SCALE).cbrt();
@@ -68,10 +69,13 @@ impl Limiter {
 
 /// Limits the attempts that go to `server`.
 pub fn limit(server: Client) -> Client {
-    let (limiter, epoch) = (Arc::new(Mutex::new(Limiter::default())), Instant::now());
+    let limiter = Arc::new(Mutex::new(Limiter::default()));
+    let epoch = Instant::now();
     let queue = Arc::new(tokio::sync::Mutex::new(()));
     Client::new(service_fn(move |request| {
-        let (server, limiter, queue) = (server.clone(), limiter.clone(), queue.clone());
+        let server = server.clone();
+        let limiter = limiter.clone();
+        let queue = queue.clone();
         async move {
             let turn = queue.lock().await;
             while !limiter.lock().unwrap().take(epoch.elapsed().as_secs_f64()) {

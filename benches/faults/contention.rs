@@ -51,7 +51,9 @@ pub fn print_table(seeds: Range<u64>) {
 }
 
 async fn race(policy: Policy, seed: u64) -> (u32, Duration) {
-    let (version, writes, start) = (Cell::new(0), Cell::new(0), Instant::now());
+    let version = Cell::new(0);
+    let writes = Cell::new(0);
+    let start = Instant::now();
     let random = RefCell::new(Xoshiro256PlusPlus::seed_from_u64(seed));
     let hop = || sleep(Duration::from_millis(random.borrow_mut().random_range(8..=12)));
     let update = || async {

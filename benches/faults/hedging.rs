@@ -1,5 +1,8 @@
 //! Slow tails and busy queues: with no hedging, under `tower::hedge`, and hedged.
 
+#[path = "../support/always.rs"]
+mod always;
+
 use std::{f64::consts::TAU, ops::Range, time::Duration};
 
 use http::Request;
@@ -54,19 +57,6 @@ impl Serve for Server {
     }
 }
 
-#[derive(Clone)]
-struct Always;
-
-impl tower::hedge::Policy<Request<String>> for Always {
-    fn clone_request(&self, request: &Request<String>) -> Option<Request<String>> {
-        Some(request.clone())
-    }
-
-    fn can_retry(&self, _: &Request<String>) -> bool {
-        true
-    }
-}
-
 pub struct Scenario {
     pub name: String,
     server: Server,
@@ -85,7 +75,7 @@ impl Scenario {
             Contender::NoHedging => server,
             // It is not `Clone`, so it needs a buffer.
             Contender::TowerHedge => Client::new(Buffer::new(
-                Hedge::new(server, Always, 10, 0.95, Duration::from_secs(10)),
+                Hedge::new(server, always::Always, 10, 0.95, Duration::from_secs(10)),
                 1024,
             )),
             Contender::Hedged => {
@@ -100,7 +90,8 @@ impl Scenario {
 
     /// p99 and p99.9 in ms over the calls of all seeds, and extra load in percent.
     pub fn measure(&self, contender: Contender, seeds: Range<u64>) -> [f64; 3] {
-        let (mut calls, mut attempts) = (Vec::new(), 0);
+        let mut calls = Vec::new();
+        let mut attempts = 0;
         for log in seeds.map(|seed| self.run(contender, seed)) {
             calls.extend(log.calls);
             attempts += log.attempts.len();

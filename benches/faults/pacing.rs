@@ -52,7 +52,8 @@ struct Api {
 impl Serve for Api {
     fn serve(&mut self, now: f64, request: &Request<String>, random: &mut Random) -> Answer {
         let end = now + self.latency * random.random_range(0.5..1.5);
-        let (mut wait, mut quota) = (1.0, None);
+        let mut wait = 1.0;
+        let mut quota = None;
         let is_admitted = match self.limit {
             _ if request.headers().contains_key("unlimited") => true,
             _ if random.random_bool(self.strays) => false,

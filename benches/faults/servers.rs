@@ -45,7 +45,8 @@ impl Server {
 impl Serve for Running {
     fn serve(&mut self, now: f64, _: &Request<String>, random: &mut Random) -> Answer {
         let spread = random.random_range(0.5..1.5);
-        let (quick, begins) = (now + 0.010 * spread, self.busy_until.max(now));
+        let quick = now + 0.010 * spread;
+        let begins = self.busy_until.max(now);
         let status = |fails| Ok(page(if fails { 503 } else { 200 }));
         let timeout = || (now + ATTEMPT_TIMEOUT, Err(Elapsed::new().into()));
         self.served += 1;

@@ -106,7 +106,8 @@ impl Stage {
     }
 
     async fn attempt(self, request: Request<String>) -> Result<Response<String>, BoxError> {
-        let (start, call_start) = (self.now(), *request.extensions().get().unwrap());
+        let start = self.now();
+        let call_start = *request.extensions().get().unwrap();
         let (end, outcome) = {
             let World { server, random, log } = &mut *self.world.lock().unwrap();
             let (end, outcome) = server.serve(start, &request, random);
@@ -167,7 +168,9 @@ pub fn run(
                 let clients: Vec<Client> = (0..clients).map(client).collect();
                 let queue = Arc::new(Mutex::new(0..jobs));
                 for client in clients.iter().cycle().take(workers) {
-                    let (stage, client, queue) = (stage.clone(), client.clone(), queue.clone());
+                    let stage = stage.clone();
+                    let client = client.clone();
+                    let queue = queue.clone();
                     tasks.spawn(async move {
                         while queue.lock().unwrap().next().is_some() {
                             stage.clone().call(client.clone()).await;

@@ -13,7 +13,8 @@ const BLOCK: usize = 256 << 10;
 pub fn router(size: usize) -> Router {
     let block: Bytes = (0..BLOCK).map(|index| (index % 251) as u8).collect();
     let serve = async move |Path(name): Path<String>, request: HeaderMap| {
-        let (mut head, mut start) = (Response::builder(), 0);
+        let mut head = Response::builder();
+        let mut start = 0;
         if name == "tagged" {
             head = head.header(header::ETAG, "\"1\"");
             if let Some(from) = range_start(&request) {

@@ -34,7 +34,8 @@ where
     P: Policy<Protocol: Protocol<Request<String>, Response<String>, Infallible>>,
 {
     on_a_paused_clock(async {
-        let (start, seen) = (Instant::now(), RefCell::new(Vec::new()));
+        let start = Instant::now();
+        let seen = RefCell::new(Vec::new());
         let server = service_fn(|request: Request<String>| {
             seen.borrow_mut().push((start.elapsed(), request.into_parts().0.headers));
             ready(Ok::<_, Infallible>(answer.clone()))

@@ -44,9 +44,10 @@ pub(super) fn routes(node: &Node<'_>) -> Checked<Vec<Entry>> {
 
 fn entry(node: &Node<'_>, index: usize) -> Checked<Entry> {
     node.allow_only(&KEYS)?;
-    let (host, method) = (node.read("host", host)?, node.read("method", method)?);
-    let (prefix, name) =
-        (node.read("path_prefix", prefix)?, node.read("grpc_method", read::grpc_name)?);
+    let host = node.read("host", host)?;
+    let method = node.read("method", method)?;
+    let prefix = node.read("path_prefix", prefix)?;
+    let name = node.read("grpc_method", read::grpc_name)?;
     let is_for_http = host.is_some() || method.is_some() || prefix.is_some();
     if is_for_http && name.is_some() {
         return Err(

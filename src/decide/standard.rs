@@ -165,6 +165,7 @@ impl<C> RetryPolicy<C> {
 
 impl<C> Policy for RetryPolicy<C> {
     type Protocol = C;
+    #[doc(hidden)]
     type State = Position;
 
     fn protocol(&self) -> &C {

@@ -60,7 +60,8 @@ impl StandardBudget {
 
 impl Budget for StandardBudget {
     fn record(&self, destination: &str, attempt: u32, signal: Signal) {
-        let (key, is_retry) = (self.table.key(destination), attempt > 1);
+        let key = self.table.key(destination);
+        let is_retry = attempt > 1;
         match signal {
             Signal::Success | Signal::Rejection => {
                 self.table.if_present(key, |bucket| bucket.succeeded(is_retry));
@@ -73,7 +74,8 @@ impl Budget for StandardBudget {
     }
 
     fn ask(&self, destination: &str, claim: Claim) -> Grant {
-        let (key, now) = (self.table.key(destination), Instant::now());
+        let key = self.table.key(destination);
+        let now = Instant::now();
         let places = match self.table.with(key, now, |bucket| bucket.answer(claim, now)) {
             Ok(()) => return Grant::Retry,
             Err(places) => places,
@@ -173,7 +175,8 @@ impl Bucket {
         if self.is_up && (claim.rate_limited || now - self.last_heard > YOUNG) {
             self.run_began = now;
         }
-        (self.is_up, self.last_heard) = (false, now);
+        self.is_up = false;
+        self.last_heard = now;
         self.claims = self.claims.saturating_add(1);
     }
 

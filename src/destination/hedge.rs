@@ -150,7 +150,8 @@ impl Tail {
 
     /// Takes the time of an answer, and for a call that was hedged, whether a hedge gave it.
     pub(crate) fn end(&self, hedge: Hedge, began: Instant, hedge_won: Option<bool>) {
-        let (now, mut latency) = (Instant::now(), lock(&self.0));
+        let now = Instant::now();
+        let mut latency = lock(&self.0);
         latency.last_call = now;
         latency.note_time(now - began);
         match (hedge_won, hedge) {
@@ -186,13 +187,15 @@ impl Latency {
 
     fn win(&mut self) {
         self.tokens += if self.has_won { 0.0 } else { STAKE };
-        (self.has_won, self.losses_in_a_row) = (true, 0);
+        self.has_won = true;
+        self.losses_in_a_row = 0;
         self.stretch(WIN);
     }
 
     fn lose(&mut self, now: Instant) {
         self.tokens = (self.tokens - if self.has_won { 0.0 } else { STAKE }).max(-MOST_TOKENS);
-        (self.last_loss, self.losses_in_a_row) = (now, (self.losses_in_a_row + 1).min(LONGEST_RUN));
+        self.last_loss = now;
+        self.losses_in_a_row = (self.losses_in_a_row + 1).min(LONGEST_RUN);
         self.stretch(1.0 + LOSS * f64::from(self.losses_in_a_row));
     }
 

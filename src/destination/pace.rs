@@ -133,10 +133,12 @@ impl Pace {
             cuts: 0,
             best: 0.0,
         });
-        let (from, strays) = (descent.from, descent.strays(rate, now));
+        let from = descent.from;
+        let strays = descent.strays(rate, now);
         self.is_searching = strays.is_some();
         if let Some(share) = strays {
-            (self.stray_share, self.descent) = ((share * 1.5).min(share.midpoint(1.0)), None);
+            self.stray_share = (share * 1.5).min(share.midpoint(1.0));
+            self.descent = None;
             return from;
         }
         (cycle.rate(now).min(rate) * MARGIN).max(rate * deepest).max(SLOWEST)
@@ -151,10 +153,13 @@ impl Pace {
         if self.rate.is_some() && !is_current {
             return false;
         }
-        let (excess, slack) = (self.excess + 1.0 - self.stray_share, self.stray_share * SLACK);
+        let excess = self.excess + 1.0 - self.stray_share;
+        let slack = self.stray_share * SLACK;
         self.excess = excess.min(slack);
         if excess > slack && self.rate.is_none() {
-            (self.rate, self.stray_share, self.excess) = (Some(FIRST_RATE), 0.0, 0.0);
+            self.rate = Some(FIRST_RATE);
+            self.stray_share = 0.0;
+            self.excess = 0.0;
         } else if excess > slack {
             self.run = self.run.saturating_add(1);
         }

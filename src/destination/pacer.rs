@@ -135,7 +135,8 @@ impl State for Lane {
 impl Lane {
     /// Lets an attempt go if it need not wait, or if its turn would come after `latest`.
     pub(crate) fn pass(&self, latest: Option<Instant>) -> Option<Ticket> {
-        let (now, mut queue) = (Instant::now(), lock(&self.0));
+        let now = Instant::now();
+        let mut queue = lock(&self.0);
         let is_free = queue.waiting.is_empty() && queue.opens_at(now) <= now || queue.unstick(now);
         let ahead = queue.waiting.len() as u64;
         (is_free || latest.is_some_and(|latest| queue.turn(ahead, now) > latest))
@@ -144,7 +145,8 @@ impl Lane {
 
     /// Joins the back of the queue. The call leaves by `latest`, whoever is ahead of it.
     pub(crate) fn join(self, latest: Option<Instant>) -> Place {
-        let (now, mut queue) = (Instant::now(), lock(&self.0));
+        let now = Instant::now();
+        let mut queue = lock(&self.0);
         if queue.waiting.is_empty() {
             queue.last_moved = now;
         }
@@ -167,7 +169,8 @@ impl Lane {
     }
 
     pub(crate) fn is_pacing(&self) -> bool {
-        let (now, mut queue) = (Instant::now(), lock(&self.0));
+        let now = Instant::now();
+        let mut queue = lock(&self.0);
         queue.pace.gap().is_some() || !queue.waiting.is_empty() || queue.opens_at(now) > now
     }
 
@@ -178,7 +181,8 @@ impl Lane {
         limit: Limit,
         longest_hold: Duration,
     ) -> bool {
-        let (now, queue) = (Instant::now(), &mut *lock(&self.0));
+        let now = Instant::now();
+        let queue = &mut *lock(&self.0);
         let attempt = ticket.map_or(0, |ticket| ticket.attempt);
         match limit.quota {
             Some(Quota { remaining, reset }) => {
@@ -229,7 +233,8 @@ impl Queue {
     /// When the next attempt may leave.
     fn opens_at(&mut self, now: Instant) -> Instant {
         let spaced = self.last_sent + self.pace.gap().unwrap_or_default();
-        let (in_flight, sent) = (self.in_flight, self.sent);
+        let in_flight = self.in_flight;
+        let sent = self.sent;
         let refilled =
             self.window.as_mut().and_then(|window| window.blocks_until(in_flight, sent, now));
         let at = spaced.max(self.held_until).max(refilled.unwrap_or(spaced));
@@ -284,7 +289,8 @@ pub(crate) struct Place {
 
 impl Place {
     pub(crate) fn poll(&self, cx: &mut Context<'_>) -> Poll<Ticket> {
-        let (now, queue) = (Instant::now(), &mut *lock(&self.lane.0));
+        let now = Instant::now();
+        let queue = &mut *lock(&self.lane.0);
         queue.waiting.entry(self.number).or_insert_with(|| Waiter::new(self.latest));
         let first = queue.waiting.keys().next().map_or(self.number, |first| *first);
         let opens_at = queue.opens_at(now);

@@ -53,7 +53,8 @@ impl Window {
         if !is_of_an_old_window
             && (quota.remaining <= self.remaining || self.is_older_than(attempt))
         {
-            (self.remaining, self.known_at) = (quota.remaining, sent);
+            self.remaining = quota.remaining;
+            self.known_at = sent;
             self.resets_at = clock::after(now, quota.reset);
         }
     }
@@ -66,7 +67,8 @@ impl Window {
         now: Instant,
     ) -> Option<Instant> {
         if now >= self.resets_at {
-            (self.remaining, self.refilled_at) = (self.capacity.saturating_add(in_flight), sent);
+            self.remaining = self.capacity.saturating_add(in_flight);
+            self.refilled_at = sent;
             self.resets_at = clock::after(now, self.length);
         }
         (self.remaining <= in_flight).then_some(self.resets_at)

@@ -64,7 +64,8 @@ impl Shedding {
         if self.ended < SAMPLE {
             return;
         }
-        let (now, failed) = (Instant::now(), self.failed);
+        let now = Instant::now();
+        let failed = self.failed;
         let is_brisk = now - self.sample_began <= LONGEST_SAMPLE;
         let stage = match self.stage {
             Stage::Watching { suspicious, not_before }

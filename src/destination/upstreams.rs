@@ -109,7 +109,7 @@ impl fmt::Debug for Upstreams {
 pub(crate) fn parse(
     urls: impl IntoIterator<Item: AsRef<str>>,
 ) -> Result<Vec<Origin>, InvalidSetting> {
-    let origin = |(index, url): (usize, &str)| {
+    let origin = |index: usize, url: &str| {
         parse_one(url.trim()).ok_or_else(|| {
             let shown = if url.contains('@') {
                 "a URL with credentials".into()
@@ -124,7 +124,7 @@ pub(crate) fn parse(
     let origins: Vec<Origin> = urls
         .into_iter()
         .enumerate()
-        .map(|(index, url)| origin((index, url.as_ref())))
+        .map(|(index, url)| origin(index, url.as_ref()))
         .collect::<Result<_, _>>()?;
     if origins.is_empty() {
         return Err(InvalidSetting::new("upstreams", "must have at least one entry"));
@@ -162,7 +162,8 @@ impl Upstream {
     /// Takes the probe that is due, if one is. A call that could not be retried goes only if no
     /// other has come for a long time.
     fn take_probe(&self, can_retry: bool) -> bool {
-        let (now, (at, gap)) = (Instant::now(), &mut *lock(&self.probe));
+        let now = Instant::now();
+        let (at, gap) = &mut *lock(&self.probe);
         let is_due = now >= if can_retry { *at } else { *at + LONGEST_BETWEEN_PROBES };
         if is_due {
             *gap = (*gap * 2).min(LONGEST_BETWEEN_PROBES);
@@ -201,7 +202,8 @@ impl Tour {
     /// Chooses in turn among the best there are.
     pub(crate) fn next(&mut self, is_hedge: bool) -> Arc<Upstream> {
         let mut list = lock(&self.upstreams.0);
-        let (len, mut best) = (list.upstreams.len(), (u8::MAX, 0));
+        let len = list.upstreams.len();
+        let mut best = (u8::MAX, 0);
         for index in (0..len).map(|step| (list.turn + self.attempts.saturating_sub(1) + step) % len)
         {
             let upstream = &list.upstreams[index];
@@ -220,7 +222,8 @@ impl Tour {
             list.turn = best.1 + 1;
         }
         let upstream = Arc::clone(&list.upstreams[best.1]);
-        (self.attempts, self.last_was_out) = (self.attempts + 1, !upstream.is_in());
+        self.attempts += 1;
+        self.last_was_out = !upstream.is_in();
         if !self.has_tried(&upstream) {
             self.tried.push((Arc::clone(&upstream), None));
         }
@@ -230,7 +233,8 @@ impl Tour {
     /// Untried comes before tried, and then in before out. Health comes first for a hedge, whose call
     /// has not failed, and after an upstream that was out, so that dead ones cannot take every retry.
     fn rank(&self, upstream: &Arc<Upstream>, is_hedge: bool) -> u8 {
-        let (is_out, is_tried) = (u8::from(!upstream.is_in()), u8::from(self.has_tried(upstream)));
+        let is_out = u8::from(!upstream.is_in());
+        let is_tried = u8::from(self.has_tried(upstream));
         if is_hedge || self.last_was_out { 2 * is_out + is_tried } else { 2 * is_tried + is_out }
     }
 

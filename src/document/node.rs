@@ -140,7 +140,8 @@ impl<'a> Node<'a> {
             "UNAUTHENTICATED",
         ];
         let code = |item: Node<'_>| {
-            let (number, text) = (item.whole::<i32>().ok(), item.text().unwrap_or_default());
+            let number = item.whole::<i32>().ok();
+            let text = item.text().unwrap_or_default();
             let found = (0..)
                 .zip(NAMES)
                 .find(|&(code, name)| number == Some(code) || same_name(text, name));

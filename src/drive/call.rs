@@ -111,7 +111,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         signal: Signal,
         number: u32,
     ) {
-        let (protocol, budget) = (policy.protocol(), policy.budget());
+        let protocol = policy.protocol();
+        let budget = policy.budget();
         if let Ok(response) = outcome
             && protocol.watch(&mut self.saved, response, budget, number)
         {

@@ -146,7 +146,8 @@ impl Hedging {
             return self.try_later();
         }
         let now = Instant::now();
-        (self.began, self.sent) = (Some(now), 0);
+        self.began = Some(now);
+        self.sent = 0;
         let delay = match self.hedge {
             Hedge::After(delay) | Hedge::Every(delay) => Some(delay),
             Hedge::Adaptive => self.tail.as_ref().and_then(Tail::delay),

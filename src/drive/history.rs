@@ -61,7 +61,8 @@ impl<P: Policy> History<P> {
 
     /// The call has got further, so its next failure is as a first one.
     pub(super) fn start_over(&mut self) {
-        let (free, waited) = (self.attempts.saturating_sub(1), self.waited);
+        let free = self.attempts.saturating_sub(1);
+        let waited = self.waited;
         *self = Self { free, waited, ..Self::new(self.account.take(), self.attempts) };
     }
 
@@ -143,8 +144,10 @@ impl<P: Policy> History<P> {
     }
 
     fn note(&mut self, failure: Failure) {
-        (self.cause, self.advice) = (failure.cause, failure.advice);
-        (self.has_hint, self.failed_at) = (failure.hint.is_some(), Instant::now());
+        self.cause = failure.cause;
+        self.advice = failure.advice;
+        self.has_hint = failure.hint.is_some();
+        self.failed_at = Instant::now();
         self.first_failed_at.get_or_insert(self.failed_at);
     }
 
@@ -246,7 +249,8 @@ impl<P: Policy> History<P> {
     }
 
     fn claim(&self, now: Instant) -> Claim {
-        let (timed_out, failing_for) = (self.cause.is_timeout(), self.failing_for(now));
+        let timed_out = self.cause.is_timeout();
+        let failing_for = self.failing_for(now);
         Claim {
             timed_out,
             rate_limited: self.cause.is_rate_limit(),
@@ -287,8 +291,8 @@ impl<P: Policy> History<P> {
             || failure.remedy == Remedy::Transparent
                 && !mem::replace(&mut self.has_retried_at_once, true)
         {
-            (self.free, self.backoffs) =
-                (self.free.saturating_add(1), self.backoffs.saturating_sub(1));
+            self.free = self.free.saturating_add(1);
+            self.backoffs = self.backoffs.saturating_sub(1);
         } else {
             self.record_failure();
         }
@@ -313,7 +317,8 @@ impl<P: Policy> History<P> {
             account.spend();
         }
         self.attempts = self.attempts.saturating_add(1);
-        (self.cause, self.advice) = (Cause::Other, None);
+        self.cause = Cause::Other;
+        self.advice = None;
     }
 
     /// An event with what the history knows of it.

@@ -110,7 +110,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
     ) -> Option<Outcome<P, Req, Res, Err>> {
         let deadline = self.terms_for_last_send(policy).deadline;
         let (progress, terms) = self.parts(policy);
-        let (terms, ends) = (Terms { deadline, ..terms }, &mut progress.backoff_ends);
+        let terms = Terms { deadline, ..terms };
+        let ends = &mut progress.backoff_ends;
         let holds_response = matches!(outcome.as_deref(), Some(Ok(_)));
         let grant = progress.history.ask_again(policy, &terms, ends, holds_response);
         if matches!(grant, Grant::Park | Grant::Wait) {
@@ -144,7 +145,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
     pub(super) fn request(&mut self, policy: &P) -> (u32, Req) {
         let is_counted_hedge = self.course.as_deref().is_some_and(Course::next_is_a_counted_hedge);
         let (Progress { phase, history, .. }, terms) = self.parts(policy);
-        let (counted, is_last) = (history.counted(), history.is_on_last_attempt(policy, &terms));
+        let counted = history.counted();
+        let is_last = history.is_on_last_attempt(policy, &terms);
         history.note_send(is_counted_hedge);
         *phase = Phase::Sending;
         let number = history.attempts;

@@ -56,7 +56,8 @@ enum Pause {
 
 impl<P: Policy, O, L: Future<Output = ()> + Unpin> Progress<P, O, L> {
     pub(super) fn new(history: History<P>) -> Self {
-        let (backoff_ends, timer) = (history.failed_at, Timer::default());
+        let backoff_ends = history.failed_at;
+        let timer = Timer::default();
         Self {
             phase: Phase::Sending,
             history,
@@ -80,7 +81,8 @@ impl<P: Policy, O, L: Future<Output = ()> + Unpin> Progress<P, O, L> {
         let soon = now + ((now - self.history.failed_at) / 4).max(SHORTEST_WAIT);
         let until =
             if grant == Grant::Wait { soon.min(self.backoff_ends) } else { self.backoff_ends };
-        (self.phase, self.pause) = (phase, Pause::Until(until));
+        self.phase = phase;
+        self.pause = Pause::Until(until);
     }
 
     /// Pauses for a moment, unless that would pass the deadline or be too long after `since`.

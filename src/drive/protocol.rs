@@ -51,7 +51,8 @@ impl<C: Wire<Req, Res, Err> + EndsWithTheResponse, Req, Res, Err> Sealed<Req, Re
 {
 }
 
-/// A protocol whose responses do not need the inner service once they have been returned.
+/// A protocol whose responses do not need the inner service once they have been returned. That is
+/// every one that does not resume downloads.
 #[diagnostic::on_unimplemented(
     message = "a policy that resumes downloads cannot be used here",
     note = "a download has to keep its client, which a middleware only borrows: build the client with `RetryMiddleware::client(builder, policy)`",

@@ -62,7 +62,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         reason: Option<StopReason>,
     ) -> Outcome<P, Req, Res, Err> {
         let Progress { history, is_resuming, .. } = self.progress(policy);
-        let (is_first, has_failed) = (history.attempts <= 1, history.has_failed());
+        let is_first = history.attempts <= 1;
+        let has_failed = history.has_failed();
         // A first attempt's permanent error is none of the layer's business.
         let reason =
             reason.filter(|&reason| reason != StopReason::Permanent || !is_first || has_failed);
@@ -73,7 +74,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         self.end_tour(policy, None);
         self.course = None;
         let progress = self.progress(policy);
-        (progress.phase, progress.leftover) = (Phase::Done(reason), None);
+        progress.phase = Phase::Done(reason);
+        progress.leftover = None;
         let report = progress.history.close(reason);
         if let Ok(response) = &mut outcome
             && (!is_first || reason.is_some())

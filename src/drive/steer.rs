@@ -45,7 +45,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         let Some(lane) = self.lane(policy).filter(|_| self.saved.can_wait()) else { return true };
         let Some(ticket) = lane.pass(self.latest_turn(policy)) else {
             let progress = self.progress(policy);
-            (progress.phase, progress.history.attempts) = (Phase::Queued, 0);
+            progress.phase = Phase::Queued;
+            progress.history.attempts = 0;
             return false;
         };
         self.course.get_or_insert_default().ticket = Some(ticket);
@@ -83,8 +84,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         if !policy.protocol().is_paced(&self.saved) {
             return Poll::Ready(());
         }
-        let (latest, mut course) =
-            (self.latest_turn(policy), self.course.take().unwrap_or_default());
+        let latest = self.latest_turn(policy);
+        let mut course = self.course.take().unwrap_or_default();
         let turn = course.poll_turn(|| self.lane(policy), latest, cx);
         self.course = Some(course);
         if let Some(wait) = ready!(turn) {
@@ -226,7 +227,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         };
         let has_others = course.has_others_in_flight();
         let Some(hedging) = &mut course.hedging else { return false };
-        let (now, follows_a6) = (Instant::now(), hedging.hedge.follows_a6());
+        let now = Instant::now();
+        let follows_a6 = hedging.hedge.follows_a6();
         let failure = match judgement {
             Judgement::Transient(failure) if failure.barrier != Some(StopReason::NotIdempotent) => {
                 failure
@@ -241,7 +243,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         if !has_others {
             let left = hedging.not_before.take().map(|at| at - now).filter(|left| *left > wait);
             if let Some(left) = left.filter(|_| failure.remedy != Remedy::Reconnect) {
-                (failure.hint, failure.remedy) = (Some(Hint::Exactly(left)), Remedy::Backoff);
+                failure.hint = Some(Hint::Exactly(left));
+                failure.remedy = Remedy::Backoff;
             }
             failure.barrier =
                 failure.barrier.or(hedging.is_refused.then_some(StopReason::ServerRefused));
@@ -259,7 +262,8 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
     }
 
     fn lane(&self, policy: &P) -> Option<Lane> {
-        let (protocol, saved) = (policy.protocol(), &self.saved);
+        let protocol = policy.protocol();
+        let saved = &self.saved;
         let pacer = &protocol.traffic(saved)?.pacer;
         (!pacer.is_idle() && protocol.is_paced(saved))
             .then(|| pacer.lane(&protocol.destination(saved)))?

@@ -19,7 +19,7 @@ use crate::{
     protocol::http::inspect::peekable_as_it_is,
     replay::{
         body::{Replayable, Storage},
-        record::Reader,
+        record::reader::Reader,
     },
 };
 

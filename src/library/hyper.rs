@@ -27,7 +27,7 @@ use crate::{
     },
     replay::{
         body::{Replayable, Storage},
-        record::Reader,
+        record::reader::Reader,
     },
 };
 

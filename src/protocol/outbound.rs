@@ -57,8 +57,8 @@ impl Outbound {
 
     #[inline]
     pub(crate) fn terms<'a>(&'a self, head: &'a RequestHead) -> Terms<'a> {
-        let (Overrides { max_retries, deadline, .. }, route) =
-            (Overrides::of(head.extensions()), self.route(head));
+        let Overrides { max_retries, deadline, .. } = Overrides::of(head.extensions());
+        let route = self.route(head);
         let max_retries = max_retries.or_else(|| route?.max_retries);
         Terms {
             max_retries,

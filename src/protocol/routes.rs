@@ -110,7 +110,8 @@ impl Routes {
 
 impl Tree {
     fn search(&self, method: &Method, path: &str) -> u32 {
-        let (mut tree, mut first) = (self, u32::MAX);
+        let mut tree = self;
+        let mut first = u32::MAX;
         let mut segments = path.strip_prefix('/').unwrap_or(path).split('/');
         loop {
             let matching = tree

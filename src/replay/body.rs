@@ -6,7 +6,7 @@ use http_body::Body;
 
 use super::{
     head::RequestHead,
-    record::{Obstacle, Reader, Recording, Touch},
+    record::{Obstacle, Touch, reader::Reader, recording::Recording},
     reopen::Reopen,
     store::Pool,
 };

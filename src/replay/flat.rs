@@ -38,12 +38,15 @@ impl Flat {
         target.clear();
         target.push_str(authority);
         target.push_str(path);
-        (*authority_end, *names) = (authority.len(), headers.keys_len());
+        *authority_end = authority.len();
+        *names = headers.keys_len();
         buffer.clear();
-        let (mut previous, mut seen) = (ptr::null(), 0);
+        let mut previous = ptr::null();
+        let mut seen = 0;
         for (key, value) in headers {
             let name = if ptr::eq(key, previous) { "" } else { key.as_str() };
-            (previous, seen) = (key, seen | length_bit(name));
+            previous = key;
+            seen |= length_bit(name);
             let sensitive = if value.is_sensitive() { SENSITIVE_BIT } else { 0 };
             let tag = (value.len() as u64) << VALUE_SHIFT | sensitive | name.len() as u64;
             buffer.extend_from_slice(&tag.to_ne_bytes());

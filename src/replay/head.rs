@@ -69,8 +69,11 @@ impl RequestHead {
         let spare = SPARES.try_with(|spares| spares.borrow_mut().take());
         let mut head = spare.ok().flatten().unwrap_or_default();
         head.flat.fill(target.authority, target.path_and_query, headers);
-        (head.method, head.scheme) = (method.clone(), target.scheme);
-        (head.version, head.attempt, head.extensions) = (version, 1, extensions);
+        head.method = method.clone();
+        head.scheme = target.scheme;
+        head.version = version;
+        head.attempt = 1;
+        head.extensions = extensions;
         Self(Some(head))
     }
 

@@ -232,11 +232,13 @@ impl<D> Store<D> {
 
     fn update_listing(&mut self) {
         let Some(old) = &self.shelved else { return };
-        let ((place, shelf), mut listed) = (&old.listing, lock(&self.pool.listed));
+        let (place, shelf) = &old.listing;
+        let mut listed = lock(&self.pool.listed);
         if !self.is_pinned {
             listed.insert(*place, Arc::clone(shelf));
         } else if listed.remove(place).is_none() {
-            (self.has_gap, self.is_recording) = (true, false);
+            self.has_gap = true;
+            self.is_recording = false;
         }
     }
 
@@ -256,7 +258,8 @@ impl<D> Store<D> {
 
     fn free(&mut self) {
         self.release();
-        (self.recent, self.has_gap) = (SmallVec::new(), self.len > 0);
+        self.recent = SmallVec::new();
+        self.has_gap = self.len > 0;
     }
 }
 
@@ -300,7 +303,8 @@ impl<D: Buf + Clone + Send + 'static> Store<D> {
         self.recent.push(entry);
         if !(self.is_recording && self.pool.could_hold(self.cost as u64) && self.pool.reserve(cost))
         {
-            (self.has_gap, self.is_recording) = (true, false);
+            self.has_gap = true;
+            self.is_recording = false;
             return;
         }
         self.recent_cost += cost;
@@ -323,7 +327,10 @@ impl<D: Buf + Clone + Send + 'static> Store<D> {
                 entries.extend(self.recent.drain(..));
                 *cost += mem::take(&mut self.recent_cost);
             }
-            None => (self.has_gap, self.is_recording) = (true, false),
+            None => {
+                self.has_gap = true;
+                self.is_recording = false;
+            }
         }
     }
 }

@@ -12,7 +12,8 @@ type Bodies = Arc<Mutex<Vec<String>>>;
 
 /// Gives `failure` to each odd request and `success` to each even one, and logs their bodies.
 async fn flaky(failure: fn() -> Response, success: fn() -> Response) -> (http::Uri, Bodies) {
-    let (listener, bodies) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Bodies::default());
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let bodies = Bodies::default();
     let (url, log) = (format!("http://{}", listener.local_addr().unwrap()), bodies.clone());
     let router = Router::new().fallback(async move |request: Request| {
         let body = request.collect().await.unwrap().to_bytes();

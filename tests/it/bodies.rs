@@ -100,7 +100,8 @@ fn by_hand<B: Send + 'static>()
 
 #[tokio::test(start_paused = true)]
 async fn an_old_attempt_that_still_holds_the_body_is_woken_with_an_error() {
-    let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+    let (server, mut turns) = by_hand();
+    let (sender, body) = channel();
     let call = tokio::spawn(retry(exact(), &server).call(request("PUT", body)));
     sender.send(data("1")).unwrap();
     let (mut old, answer) = turns.recv().await.unwrap();
@@ -156,10 +157,12 @@ type Answering = BoxCloneSyncService<Request<Incoming>, Response<Body>, http::Er
 
 /// Answers 503 to its first `failures` requests before it reads them, and logs how each body ends.
 fn answering_early(failures: usize) -> (Answering, Shared<Option<Bytes>>) {
-    let (turns, bodies) = (Shared::new(), Shared::new());
+    let turns = Shared::new();
+    let bodies = Shared::new();
     let log = bodies.clone();
     let service = service_fn(move |request: Request<Incoming>| {
-        let (log, status) = (log.clone(), if turns.push(()) <= failures { 503 } else { 200 });
+        let log = log.clone();
+        let status = if turns.push(()) <= failures { 503 } else { 200 };
         tokio::spawn(async move {
             log.push(request.into_body().collect().await.ok().map(|body| body.to_bytes()))
         });
@@ -213,7 +216,8 @@ async fn every_attempt_of_an_oversized_upload_ends_whatever_its_error_type() {
 
 #[tokio::test(start_paused = true)]
 async fn uploads_that_are_cancelled_in_their_backoff_give_their_memory_back() {
-    let (policy, (service, _)) = (exact().without_budget(), answering_early(usize::MAX));
+    let policy = exact().without_budget();
+    let (service, _) = answering_early(usize::MAX);
     let service = retry(policy.clone(), &Pipes::to(service).client(true));
     for _ in 0..40 {
         let body = slowly::<Infallible>(vec![Bytes::from_static(&[0; 256 << 10]); 24], 4);
@@ -228,7 +232,8 @@ async fn an_old_attempt_that_reads_on_cannot_hold_up_or_rob_the_new_one() {
     #[derive(Debug)]
     struct Opaque;
     for last in [data("2"), Err("disk".into())] {
-        let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+        let (server, mut turns) = by_hand();
+        let (sender, body) = channel();
         let body = body.map_err(|_| Opaque).boxed_unsync();
         let call = tokio::spawn(retry(exact(), &server).call(request("PUT", body)));
         let (mut old, answer) = turns.recv().await.unwrap();
@@ -257,7 +262,8 @@ async fn an_old_attempt_that_reads_on_cannot_hold_up_or_rob_the_new_one() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn attempts_on_other_threads_each_get_every_frame_of_a_channel() {
     for _ in 0..300 {
-        let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+        let (server, mut turns) = by_hand();
+        let (sender, body) = channel();
         let body = body.map_err(|_| -> Infallible { unreachable!() }).boxed_unsync();
         let policy = exact().backoff(tower_again::backoff::NoBackoff);
         let call = tokio::spawn(retry(policy, &server).call(request("PUT", body)));
@@ -292,7 +298,8 @@ async fn a_half_read_source_does_not_change_the_length_that_a_retry_declares() {
 
 #[tokio::test(start_paused = true)]
 async fn small_frames_that_trickle_in_do_not_keep_their_read_buffers_alive() {
-    let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+    let (server, mut turns) = by_hand();
+    let (sender, body) = channel();
     tokio::spawn(retry(exact(), &server).call(request("PUT", body)));
     let (mut body, _answer) = turns.recv().await.unwrap();
     assert!(body.frame().now_or_never().is_none());
@@ -376,7 +383,8 @@ async fn empty_frames_and_trailers_count_towards_the_limit() {
 
 #[tokio::test(start_paused = true)]
 async fn at_the_total_limit_the_oldest_record_gives_way_to_a_newcomer() {
-    let (policy, mut calls) = (exact(), Vec::new());
+    let policy = exact();
+    let mut calls = Vec::new();
     let piece = Bytes::from(vec![7; 100 << 10]);
     for _ in 0..14 {
         let server = script([status(503).after(secs(60)), status(200)]);
@@ -394,7 +402,8 @@ async fn at_the_total_limit_the_oldest_record_gives_way_to_a_newcomer() {
 
 #[tokio::test(start_paused = true)]
 async fn a_record_that_a_retry_is_waiting_for_is_never_evicted() {
-    let (policy, server) = (exact().max_total_body_bytes(1000), statuses([503, 200]));
+    let policy = exact().max_total_body_bytes(1000);
+    let server = statuses([503, 200]);
     let waiting =
         tokio::spawn(retry(policy.clone(), &server).oneshot(request("PUT", stream_of(600))));
     sleep(ms(1)).await;
@@ -413,7 +422,8 @@ async fn nothing_is_recorded_for_an_attempt_that_cannot_be_retried() {
         (exact().max_retries(0), Overrides::new(), 0),
         (exact().max_retries(1), Overrides::new(), 1),
     ] {
-        let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+        let (server, mut turns) = by_hand();
+        let (sender, body) = channel();
         let call = tokio::spawn(retry(policy, &server).call(with(request("PUT", body), overrides)));
         for _ in 0..failures {
             turns.recv().await.unwrap().1.send(503).unwrap();
@@ -434,7 +444,8 @@ async fn nothing_is_recorded_for_an_attempt_that_cannot_be_retried() {
 #[tokio::test(start_paused = true)]
 async fn the_record_is_freed_when_it_overflows_or_the_call_returns() {
     for overflows in [true, false] {
-        let ((server, mut turns), (sender, body)) = (by_hand(), channel());
+        let (server, mut turns) = by_hand();
+        let (sender, body) = channel();
         let call =
             tokio::spawn(retry(exact().max_body_bytes(1000), &server).call(request("PUT", body)));
         let (mut body, answer) = turns.recv().await.unwrap();
@@ -487,7 +498,8 @@ async fn a_reopened_file_is_opened_for_each_attempt_and_never_recorded() {
     let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("upload.bin");
     let content: Vec<u8> = (0..10 << 20).map(|index: usize| (index % 251) as u8).collect();
     std::fs::write(&path, &content).unwrap();
-    let (opened, server) = (Shared::new(), statuses([503, 200]));
+    let opened = Shared::new();
+    let server = statuses([503, 200]);
     let count = opened.clone();
     let (body, reopen) = Reopen::open(move || {
         count.push(());

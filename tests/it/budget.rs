@@ -44,7 +44,9 @@ fn fresh() -> (HttpPolicy, Arc<StandardBudget>) {
 fn spend_all(budget: &StandardBudget, destination: &str) -> usize {
     // Nothing but a token grants this claim.
     let mut claim = Claim::new(1);
-    (claim.timed_out, claim.is_waiting, claim.holds_response) = (true, true, true);
+    claim.timed_out = true;
+    claim.is_waiting = true;
+    claim.holds_response = true;
     (0..100).take_while(|_| budget.ask(destination, claim) == Grant::Retry).count()
 }
 
@@ -64,7 +66,8 @@ fn down_for(
     impl Service<Request<String>, Response = Response<String>, Error = BoxError> + Clone,
     Shared<()>,
 ) {
-    let (start, attempts) = (Instant::now(), Shared::new());
+    let start = Instant::now();
+    let attempts = Shared::new();
     let log = attempts.clone();
     let server = service_fn(move |_| {
         log.push(());
@@ -188,7 +191,8 @@ async fn calls_that_enter_a_blip_together_all_get_through_soon_after_it() {
         (exact().max_retries(50).backoff(constant), 2, 1000, 1200),
         (exact().max_retries(50).backoff(constant), 100, 3000, 3600),
     ] {
-        let (start, service) = (Instant::now(), retry(policy, &down_for(outage).0));
+        let start = Instant::now();
+        let service = retry(policy, &down_for(outage).0);
         let responses = join_all((0..calls).map(|_| service.clone().oneshot(get()))).await;
         assert!(responses.iter().all(|response| response.as_ref().unwrap().status() == 200));
         assert!(start.elapsed() <= ms(ended_by), "{:?}", start.elapsed());
@@ -198,7 +202,8 @@ async fn calls_that_enter_a_blip_together_all_get_through_soon_after_it() {
 #[tokio::test(start_paused = true)]
 async fn a_waiting_call_sends_once_more_in_the_end_and_in_time() {
     for (max_elapsed, last_sent_at) in [(9000, 700), (350, 300)] {
-        let (server, start) = (script([status(503).text("busy")]), Instant::now());
+        let server = script([status(503).text("busy")]);
+        let start = Instant::now();
         let service = retry(drained().0.max_elapsed(ms(max_elapsed)), &server);
         for response in join_all((0..100).map(|_| service.clone().oneshot(get()))).await {
             assert_eq!(text(response.unwrap().into_body()).await, "busy");
@@ -227,7 +232,8 @@ async fn a_waiting_call_holds_no_response_even_if_its_body_stalls() {
 
 #[tokio::test(start_paused = true)]
 async fn a_waiting_call_learns_of_a_recovery_before_its_next_backoff_ends() {
-    let ((policy, budget), server) = (drained(), statuses([503, 200]));
+    let (policy, budget) = drained();
+    let server = statuses([503, 200]);
     let (policy, events) = watched(policy);
     let call = tokio::spawn(retry(policy.clone(), &server).oneshot(get()));
     sleep(ms(99)).await;
@@ -288,7 +294,8 @@ impl Budget for GrantsOn {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_another_budget_parks_uses_up_its_backoffs_and_keeps_its_response() {
-    let (claims, start) = (Shared::new(), Instant::now());
+    let claims = Shared::new();
+    let start = Instant::now();
     let (policy, events) = watched(exact().budget(Arc::new(GrantsOn(0, claims.clone()))));
     let busy = script([status(503).header("retry-after", "1").text("busy")]);
     let response = retry(policy.clone(), &busy).oneshot(get()).await.unwrap();
@@ -355,7 +362,8 @@ async fn waiting_calls_are_bounded_and_cancelled_ones_leak_nothing() {
 #[tokio::test]
 async fn two_threads_cannot_overdraw_it() {
     for _ in 0..200 {
-        let (budget, barrier) = (StandardBudget::new(), Barrier::new(2));
+        let budget = StandardBudget::new();
+        let barrier = Barrier::new(2);
         let spent = std::thread::scope(|scope| {
             let spend = || {
                 barrier.wait();
@@ -369,8 +377,8 @@ async fn two_threads_cannot_overdraw_it() {
 
 #[tokio::test(start_paused = true)]
 async fn bare_operations_have_a_budget_too() {
-    let (policy, attempts) =
-        (RetryPolicy::when(|outcome: &Result<(), usize>| outcome.is_err()), Shared::new());
+    let policy = RetryPolicy::when(|outcome: &Result<(), usize>| outcome.is_err());
+    let attempts = Shared::new();
     let calls = (0..1000).map(async |index| {
         sleep(ms(index * 10)).await;
         policy.run(|| ready(Err(attempts.push(())))).await
@@ -437,7 +445,8 @@ async fn a_budget_of_the_users_own_hears_what_counts() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_whose_body_is_lost_does_not_wait() {
-    let (policy, start) = (drained().0.max_body_bytes(0), Instant::now());
+    let policy = drained().0.max_body_bytes(0);
+    let start = Instant::now();
     let response =
         retry(policy, &statuses([503])).oneshot(request("PUT", chunks(["order"]))).await.unwrap();
     assert_eq!((report(&response), start.elapsed()), ((1, Some(StopReason::BodyTooLarge)), ms(0)));

@@ -104,8 +104,9 @@ async fn every_budget_loads_and_each_policy_gets_its_own() {
     ] {
         let config = load(json!({ "budget": budget }));
         for _ in 0..2 {
-            let (policy, server, start) =
-                (exact().without_budget().configure(&config), statuses([503]), Instant::now());
+            let policy = exact().without_budget().configure(&config);
+            let server = statuses([503]);
+            let start = Instant::now();
             for _ in 0..10 {
                 retry(policy.clone(), &server).oneshot(get()).await.unwrap();
             }

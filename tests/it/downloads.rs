@@ -138,7 +138,8 @@ type Origin<B> = BoxCloneSyncService<Request<B>, Response<Body>, Infallible>;
 /// The last turn repeats. The log has each request's headers.
 fn origin<B: 'static>(kind: Kind, size: usize, turns: &[Turn]) -> (Origin<B>, Shared<HeaderMap>) {
     let (turns, requests): (Arc<[Turn]>, _) = (turns.into(), Shared::new());
-    let (log, first) = (requests.clone(), file(0, size));
+    let log = requests.clone();
+    let first = file(0, size);
     let service = service_fn(move |request: Request<B>| {
         let turn = turns[log.push(request.headers().clone()).min(turns.len()) - 1];
         let file = if turn.version == 0 { first.clone() } else { file(turn.version, size) };
@@ -195,7 +196,8 @@ async fn a_cut_file_arrives_whole_in_two_requests_through_every_interface() {
         check(response.await.unwrap().collect().await.unwrap().to_bytes(), requests);
     }
 
-    let ((url, requests), client_of_reqwest) = (start(), plain().build().unwrap());
+    let (url, requests) = start();
+    let client_of_reqwest = plain().build().unwrap();
     let request = client_of_reqwest.get(&url).build().unwrap();
     let response = retry(policy(), &client_of_reqwest).oneshot(request).await.unwrap();
     check(response.bytes().await.unwrap(), requests);
@@ -275,8 +277,8 @@ async fn progress_restarts_the_count_and_a_download_that_gets_nowhere_ends() {
 #[tokio::test(start_paused = true)]
 async fn what_is_read_again_is_bounded() {
     let turns: Vec<Turn> = (0..1000).map(|extra| cut((4 << 20) + extra)).collect();
-    let ((policy, events), (origin, requests)) =
-        (watched(resuming()), origin(Kind::WeakTag, 5 << 20, &turns));
+    let (policy, events) = watched(resuming());
+    let (origin, requests) = origin(Kind::WeakTag, 5 << 20, &turns);
     assert!(download(policy, &origin).await.1.is_some());
     assert_eq!(events.take().pop().unwrap().2, Action::GiveUp(StopReason::RereadLimit));
     assert_eq!(requests.len(), 34);
@@ -307,7 +309,8 @@ async fn a_stall_is_a_break_and_a_slow_consumer_is_not() {
         (resuming().stall_timeout(secs(5)), 5),
         (resuming().configure(&config), 2),
     ] {
-        let ((origin, _), start) = (origin(Kind::StrongTag, 100, &[stalls, WHOLE]), Instant::now());
+        let (origin, _) = origin(Kind::StrongTag, 100, &[stalls, WHOLE]);
+        let start = Instant::now();
         assert_eq!(download(policy, &origin).await, (file(0, 100).into(), None));
         assert_eq!(start.elapsed().as_secs(), seconds);
     }
@@ -399,7 +402,8 @@ proptest! {
     ) {
         on_a_paused_clock(async {
             let (origin, _) = origin(kind, 100, &[&[cut(first)], &*later].concat());
-            let (mut request, mut expected) = (get(), file(0, 100));
+            let mut request = get();
+            let mut expected = file(0, 100);
             if let Some((first, last)) = own_range {
                 request.headers_mut().insert("range", format!("bytes={first}-{last}").parse().unwrap());
                 expected = expected.slice(first..=last);

@@ -42,7 +42,8 @@ where
     let attempts = Shared::new();
     let count = attempts.clone();
     let service = service_fn(move |request| {
-        let (handle, attempt) = (handle.clone(), count.push(()));
+        let handle = handle.clone();
+        let attempt = count.push(());
         let method = service_fn(move |request: Request<Streaming<String>>| {
             let replies = handle(attempt, request.into_inner());
             async { replies.await.map(Response::new) }
@@ -161,8 +162,8 @@ async fn a_client_stream_is_replayed_in_order_from_wherever_it_failed() {
 
 #[tokio::test]
 async fn any_method_is_retried_while_it_provably_never_arrived() {
-    let (port, (service, attempts)) =
-        (Port::new(), server(async |_, messages: Streaming<String>| Ok(messages.boxed())));
+    let port = Port::new();
+    let (service, attempts) = server(async |_, messages: Streaming<String>| Ok(messages.boxed()));
     let (policy, events) = watched(RetryPolicy::grpc().max_retries(1000));
     let mut client = orders(policy, &port.url());
     let call = tokio::spawn(async move { client.place("order".to_owned()).await });
@@ -334,9 +335,8 @@ async fn methods_are_matched_by_whole_name_and_a_request_can_override_that() {
 
 #[tokio::test(start_paused = true)]
 async fn pushback_is_the_exact_wait_and_restarts_the_schedule() {
-    let (fail, pushback) = (code(Code::Unavailable), |millis| {
-        code(Code::Unavailable).header("grpc-retry-pushback-ms", millis)
-    });
+    let fail = code(Code::Unavailable);
+    let pushback = |millis| code(Code::Unavailable).header("grpc-retry-pushback-ms", millis);
     let server = script([
         fail.clone(),
         fail.clone(),

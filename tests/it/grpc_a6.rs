@@ -64,7 +64,8 @@ async fn each_of_twenty_calls_survives_one_refused_stream_under_a_throttle() {
     let config = throttled(retrying(json!(["UNAVAILABLE"])), 10)
         .customize(|policy| policy.one_request_per_attempt());
     for _ in 0..20 {
-        let (server, sent) = (resetting(Reason::REFUSED_STREAM, 1).0, Shared::new());
+        let server = resetting(Reason::REFUSED_STREAM, 1).0;
+        let sent = Shared::new();
         let log = sent.clone();
         let channel = channel_to(&server.url).map_request(move |request: http::Request<_>| {
             log.push(request.headers().contains_key("grpc-previous-rpc-attempts"));
@@ -114,7 +115,8 @@ async fn wait_for_ready_waits_for_the_server_until_the_deadline() {
     ] {
         let config =
             json!({ "methodConfig": [{ "name": [{}], "waitForReady": waits, "timeout": "5s" }] });
-        let (start, (echo, _)) = (Instant::now(), server(async |_, messages| Ok(messages.boxed())));
+        let start = Instant::now();
+        let (echo, _) = server(async |_, messages| Ok(messages.boxed()));
         let channel = retry(load(config), &channel_from(start + secs(up_after), echo));
         let outcome = OrdersClient::new(channel).place(String::new()).await;
         assert_eq!(outcome.map_or_else(|status| status.code(), |_| Code::Ok), expected);
@@ -145,7 +147,8 @@ async fn a_hedging_policy_follows_a6() {
         ("0.05s", vec![slow.clone(), pushback("200"), ok.clone()], &[50, 200], "0", 250),
         ("0.05s", vec![slow.clone(), pushback("-1")], &[50], "0", 1000),
     ] {
-        let (server, start) = (script(replies), Instant::now());
+        let server = script(replies);
+        let start = Instant::now();
         let response = retry(load(hedging(delay)), &server).oneshot(call("/s/m")).await.unwrap();
         assert_eq!((&*server.gaps(), start.elapsed()), (gaps, ms(took)));
         assert_eq!(response.headers()["grpc-status"], status);
@@ -258,7 +261,8 @@ async fn a_classifier_sees_the_method_the_code_and_the_metadata() {
 
 #[tokio::test]
 async fn an_interceptor_and_a_trace_layer_fit_inside_with_no_adapter() {
-    let ((service, _), signed) = (server(fails_once_then_echoes), Shared::new());
+    let (service, _) = server(fails_once_then_echoes);
+    let signed = Shared::new();
     let log = signed.clone();
     let channel = ServiceBuilder::new()
         .layer(RetryLayer::new(quick(idempotent())))

@@ -204,7 +204,8 @@ async fn run(race: Race) {
         let reply = if code == 0 { reset() } else { status(code) };
         reply.body(move || number.to_string().into()).after(ms(delay))
     };
-    let (server, alive) = (script(race.replies.iter().enumerate().map(reply)), Arc::new(()));
+    let server = script(race.replies.iter().enumerate().map(reply));
+    let alive = Arc::new(());
     let token = alive.clone();
     let source = stream::iter(race.frames.clone()).then(move |(delay, text)| {
         let token = token.clone();
@@ -225,7 +226,8 @@ async fn run(race: Race) {
     let sent = server.attempts();
     sleep(secs(3600)).await;
 
-    let (seen, whole) = (server.seen.take(), race.frames.iter().map(|(_, text)| &**text));
+    let seen = server.seen.take();
+    let whole = race.frames.iter().map(|(_, text)| &**text);
     let whole: String = whole.collect();
     assert!(seen.len() == sent && seen.iter().all(|seen| seen.body == whole));
     let overlaps = |index: usize| seen[index + 1].at < seen[index].at + ms(race.replies[index].0);

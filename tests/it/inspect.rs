@@ -96,7 +96,8 @@ async fn an_error_reaches_the_caller_after_the_bytes_before_it() {
 async fn a_huge_body_is_read_only_up_to_the_limit_and_then_handed_on() {
     for frame in [1, 1000, 1 << 20] {
         let content: Bytes = (0..200_000).map(|index: usize| (index % 251) as u8).collect();
-        let (pulled, source) = (Shared::new(), content.clone());
+        let pulled = Shared::new();
+        let source = content.clone();
         let count = pulled.clone();
         let server = script([status(200).body(move || {
             let (count, pieces): (_, Vec<_>) = (
@@ -126,7 +127,8 @@ async fn a_stalled_or_trickling_body_costs_only_the_time_limit() {
     for (gap, limit, start) in
         [(secs(3600), None, ""), (ms(400), None, "ab"), (ms(400), Some(ms(500)), "a")]
     {
-        let ((policy, shown), began) = (slow_down(), Instant::now());
+        let (policy, shown) = slow_down();
+        let began = Instant::now();
         let policy =
             limit.into_iter().fold(policy, |policy, limit| policy.inspect_limits(100, limit));
         let response =
@@ -235,14 +237,16 @@ async fn a_stream_is_handed_on_as_soon_as_the_classifier_has_decided() {
         false => Verdict::Standard,
     };
     let server = script([events("event: error\n\n"), events("data: hello\n\n")]);
-    let (policy, start) = (exact().inspect_stream([200]), tokio::time::Instant::now());
+    let policy = exact().inspect_stream([200]);
+    let start = tokio::time::Instant::now();
     let response = retry(policy.classify(first_event), &server).oneshot(get()).await.unwrap();
     assert_eq!(start.elapsed(), ms(53 + 100 + 53));
     assert_eq!(text(response.into_body()).await, "data: hello\n\ndata: more\n\n");
 
     let typed = |first| events(first).header("content-type", "text/event-stream");
     let server = script([typed("event: error\n\n"), typed("data: hello\n\n")]);
-    let (policy, start) = (exact().inspect_body([200]), tokio::time::Instant::now());
+    let policy = exact().inspect_body([200]);
+    let start = tokio::time::Instant::now();
     retry(policy.classify(first_event), &server).oneshot(get()).await.unwrap();
     assert_eq!(start.elapsed(), ms(53 + 100 + 53));
 }

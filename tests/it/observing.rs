@@ -102,9 +102,11 @@ async fn no_event_or_debug_output_shows_a_secret() {
             unreachable!()
         }
     }
-    let (printed, closed) = (Shared::new(), Port::new());
+    let printed = Shared::new();
+    let closed = Port::new();
     let url = closed.url().replace("//", "//user:secret@") + "secret?key=secret";
-    let (by_hook, by_classifier) = (printed.clone(), printed.clone());
+    let by_hook = printed.clone();
+    let by_classifier = printed.clone();
     let policy = quick(exact())
         .budget_key(|head| String::from_utf8_lossy(head.header("x-key").unwrap()).into())
         .on_event(move |event| _ = by_hook.push(format!("{event:?}")))

@@ -31,10 +31,12 @@ type Api<B> = BoxCloneSyncService<Request<B>, Response<Body>, Infallible>;
 
 /// Takes one request in each `gap`, with a burst of 5, and logs every status that it gives.
 fn limited<B: 'static>(gap: Duration, refusal: fn() -> Response<Body>) -> (Api<B>, Shared<bool>) {
-    let (full_at, admitted) = (Arc::new(Mutex::new(Instant::now())), Shared::new());
+    let full_at = Arc::new(Mutex::new(Instant::now()));
+    let admitted = Shared::new();
     let log = admitted.clone();
     let service = service_fn(move |_| {
-        let (now, mut full_at) = (Instant::now(), full_at.lock().unwrap());
+        let now = Instant::now();
+        let mut full_at = full_at.lock().unwrap();
         let is_admitted = *full_at <= now + gap * 4;
         if is_admitted {
             *full_at = now.max(*full_at) + gap;
@@ -71,7 +73,8 @@ async fn held(policy: RetryPolicy<Http>) -> RetryPolicy<Http> {
 async fn a_batch_of_posts_finishes_over_http1_and_http2_with_few_refusals() {
     let config: RetryConfig = toml::from_str("paced = true").unwrap();
     for (http2, policy) in [(false, exact().paced()), (true, exact().configure(&config))] {
-        let ((api, admitted), start) = (limited(ms(20), too_many), Instant::now());
+        let (api, admitted) = limited(ms(20), too_many);
+        let start = Instant::now();
         let service = retry(policy.retry_any_method_on([429]), &Pipes::to(api).client(http2));
         let statuses: Vec<u16> = stream::iter(0..1000)
             .map(async |_| service.clone().oneshot(post()).await.unwrap().status().as_u16())
@@ -138,7 +141,8 @@ async fn attempts_in_flight_count_against_the_quota_and_the_rest_wait_in_order()
             .into_iter()
             .chain([leaving(0).after(ms(50)), status(200)]),
     );
-    let (mut service, start) = (retry(policy, &server), Instant::now());
+    let mut service = retry(policy, &server);
+    let start = Instant::now();
     service.call(get()).await.unwrap();
     join_all((0..6).map(|index| service.call(request("POST", index.to_string())))).await;
     assert_eq!(server.bodies()[1..], ["0", "1", "2", "3", "4", "5"]);
@@ -152,7 +156,8 @@ async fn attempts_in_flight_count_against_the_quota_and_the_rest_wait_in_order()
 #[tokio::test(start_paused = true)]
 async fn a_hold_is_capped_and_belongs_to_one_destination() {
     let policy = held(exact().max_hinted_wait(secs(2))).await;
-    let (service, start) = (retry(policy, &statuses([200])), Instant::now());
+    let service = retry(policy, &statuses([200]));
+    let start = Instant::now();
     service.clone().oneshot(to("http://other/", "GET", String::new())).await.unwrap();
     assert_eq!(start.elapsed(), ms(0));
     service.oneshot(get()).await.unwrap();
@@ -161,7 +166,8 @@ async fn a_hold_is_capped_and_belongs_to_one_destination() {
 
 #[tokio::test(start_paused = true)]
 async fn a_quota_that_never_returns_lets_the_queue_drain() {
-    let (server, start) = (script([status(429).header("retry-after", "20")]), Instant::now());
+    let server = script([status(429).header("retry-after", "20")]);
+    let start = Instant::now();
     let service = retry(exact().paced(), &server);
     let responses = join_all((0..1000).map(|_| service.clone().oneshot(get()))).await;
     assert!(responses.into_iter().all(|response| response.unwrap().status() == 429));
@@ -171,7 +177,8 @@ async fn a_quota_that_never_returns_lets_the_queue_drain() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_whose_turn_would_come_too_late_is_sent_at_once() {
-    let (policy, start) = (held(exact()).await, Instant::now());
+    let policy = held(exact()).await;
+    let start = Instant::now();
     let request = with(get(), Overrides::new().deadline(start + secs(5)));
     let response = retry(policy, &statuses([418])).oneshot(request).await.unwrap();
     assert_eq!((response.status().as_u16(), start.elapsed()), (418, ms(0)));
@@ -180,7 +187,8 @@ async fn a_call_whose_turn_would_come_too_late_is_sent_at_once() {
 #[tokio::test(start_paused = true)]
 async fn a_cancelled_or_forgotten_call_does_not_hold_up_the_next() {
     for is_dropped in [true, false] {
-        let (server, start) = (statuses([200]), Instant::now());
+        let server = statuses([200]);
+        let start = Instant::now();
         let mut service = retry(held(exact()).await, &server);
         let mut first = Some(Box::pin(service.call(request("POST", String::from("first")))));
         assert!(first.as_mut().unwrap().now_or_never().is_none());
@@ -208,10 +216,12 @@ async fn a_waiting_call_holds_no_inner_capacity() {
 async fn each_of_100_000_waiting_calls_wakes_once() {
     const CALLS: usize = 100_000;
     let ok = service_fn(async |_| Ok::<_, Infallible>(Response::new(String::new())));
-    let (mut service, polls) = (retry(held(exact()).await, &ok), Arc::new(AtomicUsize::new(0)));
+    let mut service = retry(held(exact()).await, &ok);
+    let polls = Arc::new(AtomicUsize::new(0));
     let mut calls = tokio::task::JoinSet::new();
     for _ in 0..CALLS {
-        let (mut call, polls) = (Box::pin(service.call(get())), polls.clone());
+        let mut call = Box::pin(service.call(get()));
+        let polls = polls.clone();
         calls.spawn(std::future::poll_fn(move |cx| {
             polls.fetch_add(1, Relaxed);
             call.poll_unpin(cx)
@@ -223,11 +233,13 @@ async fn each_of_100_000_waiting_calls_wakes_once() {
 
 #[tokio::test(start_paused = true)]
 async fn it_lets_go_once_the_limit_has() {
-    let (policy, (api, _)) = (exact().paced(), limited(ms(200), too_many));
+    let policy = exact().paced();
+    let (api, _) = limited(ms(200), too_many);
     let service = retry(policy.clone(), &api);
     join_all((0..40).map(|_| service.clone().oneshot(get()))).await;
     sleep(secs(60)).await;
-    let (service, start) = (retry(policy, &statuses([200])), Instant::now());
+    let service = retry(policy, &statuses([200]));
+    let start = Instant::now();
     join_all((0..100).map(|_| service.clone().oneshot(get()))).await;
     assert_eq!(start.elapsed(), ms(0));
 }
@@ -262,7 +274,8 @@ async fn a_late_answer_from_an_old_window_does_not_hold_the_new_one() {
 
 #[tokio::test(start_paused = true)]
 async fn a_learnt_rate_is_forgotten_while_answers_go_on_reporting_a_quota() {
-    let (policy, (api, _)) = (exact().paced(), limited(ms(200), too_many));
+    let policy = exact().paced();
+    let (api, _) = limited(ms(200), too_many);
     let service = retry(policy.clone(), &api);
     join_all((0..40).map(|_| service.clone().oneshot(get()))).await;
     let service = retry(policy, &script([leaving(1000)]));

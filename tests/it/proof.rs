@@ -48,7 +48,8 @@ async fn a_post_that_was_redirected_to_a_dead_port_runs_once() {
 
 #[tokio::test]
 async fn a_service_that_acts_and_then_forwards_the_request_runs_once() {
-    let (script, closed) = (statuses([200]), Port::new());
+    let script = statuses([200]);
+    let closed = Port::new();
     let live = serve(&script);
     let two_backends = service_fn(async |request| {
         client(false).request(live.request("POST", String::new())).await?;
@@ -202,7 +203,8 @@ async fn hyper_polls_and_sizes_a_body_as_the_proofs_assume() {
     });
     let client = client(true);
     let workers = (0..16).map(|worker| {
-        let (client, url) = (client.clone(), server.url.clone());
+        let client = client.clone();
+        let url = server.url.clone();
         tokio::spawn(async move {
             let mut proven = Vec::new();
             for job in 0..200 {
@@ -210,7 +212,8 @@ async fn hyper_polls_and_sizes_a_body_as_the_proofs_assume() {
                 let body = Spy("order".into(), touches.clone());
                 let outcome =
                     client.request(to(&format!("{url}{worker}/{job}"), "POST", body)).await;
-                let (touches, error) = (touches.take(), format!("{:?}", outcome.as_ref().err()));
+                let touches = touches.take();
+                let error = format!("{:?}", outcome.as_ref().err());
                 assert_ne!(touches.first(), Some(&"polled"), "hyper asks for the size first");
                 assert!(outcome.is_err() || !touches.is_empty());
                 if touches.is_empty() || error.contains("GoAway") && touches.contains(&"polled") {
@@ -229,9 +232,11 @@ async fn hyper_polls_and_sizes_a_body_as_the_proofs_assume() {
 #[tokio::test(start_paused = true)]
 async fn a_fresh_connection_that_closed_before_the_request_was_written_is_proof() {
     let script = statuses([200]);
-    let (pipes, turns) = (Pipes::to(script.clone()), Shared::new());
+    let pipes = Pipes::to(script.clone());
+    let turns = Shared::new();
     let connector = service_fn(move |uri| {
-        let (pipes, is_first) = (pipes.clone(), turns.push(()) == 1);
+        let pipes = pipes.clone();
+        let is_first = turns.push(()) == 1;
         Box::pin(async move {
             if is_first {
                 return Ok(TokioIo::new(Pipe(tokio::io::duplex(1).0)));
@@ -265,9 +270,11 @@ async fn a_cancelled_request_is_proof_only_if_its_body_was_never_asked_for_its_s
     // tonic's channel, on a connection that is closed as soon as it is made.
     for hides_sizes in [false, true] {
         let script = script([crate::grpc::code(tonic::Code::Ok)]);
-        let (pipes, turns) = (Pipes::to(script.clone()), Shared::new());
+        let pipes = Pipes::to(script.clone());
+        let turns = Shared::new();
         let connector = service_fn(move |uri| {
-            let (pipes, is_doomed) = (pipes.clone(), turns.push(()) == 1);
+            let pipes = pipes.clone();
+            let is_doomed = turns.push(()) == 1;
             async move {
                 if !is_doomed {
                     return pipes.oneshot(uri).await;
@@ -313,7 +320,8 @@ async fn the_built_client_retries_a_post_after_a_refused_stream_or_connection() 
         request.headers_mut().insert("signature", length.into());
         next.run(request, extensions)
     }
-    let (port, script) = (Port::new(), statuses([200]));
+    let port = Port::new();
+    let script = statuses([200]);
     let (policy, events) = watched(hasty().max_retries(u32::MAX));
     let client =
         RetryMiddleware::client(plain(), policy).max_redirects(10).with(sign).build().unwrap();
@@ -338,7 +346,8 @@ async fn the_built_client_never_resends_a_post_that_a_middleware_has_had_answere
         next: Next<'a>,
     ) -> Outcome<'a> {
         Box::pin(async move {
-            let (mut again, closed) = (request.try_clone().unwrap(), Port::new());
+            let mut again = request.try_clone().unwrap();
+            let closed = Port::new();
             *again.url_mut() = closed.url().parse().unwrap();
             next.clone().run(request, extensions).await?;
             next.run(again, extensions).await

@@ -181,9 +181,10 @@ impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> S
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         assert!(self.is_ready);
-        (self.polls, self.is_ready) = (0, false);
-        let (received, mut body) =
-            (Arc::<Mutex<Received>>::default(), Body::new(request.into_body()));
+        self.polls = 0;
+        self.is_ready = false;
+        let received = Arc::<Mutex<Received>>::default();
+        let mut body = Body::new(request.into_body());
         let number = self.attempts.push(received.clone());
         let turn = self.turns[number - 1].clone();
         Box::pin(async move {
@@ -229,7 +230,8 @@ async fn play(plan: Plan) {
             .await
             .unwrap();
     }
-    let (start, waits) = (Instant::now(), Shared::new());
+    let start = Instant::now();
+    let waits = Shared::new();
     let log = waits.clone();
     let policy = base
         .clone()
@@ -296,7 +298,8 @@ async fn play(plan: Plan) {
     }
     let original: Vec<u8> = plan.frames.iter().flat_map(|(_, bytes)| bytes.clone()).collect();
     for (index, (received, turn)) in player.attempts.take().iter().zip(&plan.turns).enumerate() {
-        let (received, is_last) = (received.lock().unwrap(), index + 1 == sent);
+        let received = received.lock().unwrap();
+        let is_last = index + 1 == sent;
         let unprocessed = turn.outcome == Outcome::Declined
             || turn.outcome == Outcome::ConnectError && !received.was_polled;
         assert!(is_last || turn.outcome != Outcome::Ok && (plan.idempotent || unprocessed));
@@ -369,7 +372,8 @@ async fn assert_head_survives(request: Request<String>) {
             head.extensions.get::<u64>().copied(),
         )
     };
-    let (server, original) = (statuses([503]), describe(&request.clone().into_parts().0));
+    let server = statuses([503]);
+    let original = describe(&request.clone().into_parts().0);
     retry(exact().assume_idempotent().max_retries(2), &server).oneshot(request).await.unwrap();
     assert_eq!(server.seen.map(|seen| describe(&seen.head)), vec![original; 3]);
 }

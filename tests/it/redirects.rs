@@ -62,7 +62,8 @@ async fn none_is_followed_unless_asked_and_one_too_many_is_an_error() {
 
 #[tokio::test]
 async fn each_hop_has_its_own_retries_and_an_answered_post_is_not_among_them() {
-    let (closed, flaky) = (Port::new(), serve(&statuses([503, 200])));
+    let closed = Port::new();
+    let flaky = serve(&statuses([503, 200]));
     for (target, expected) in [(flaky.url, Some((2, None))), (closed.url(), None)] {
         let origin = script([moved(303, &target)]);
         let outcome = following(plain()).post(serve(&origin).url).body("order").send().await;

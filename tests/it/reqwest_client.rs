@@ -134,7 +134,8 @@ async fn middleware_inside_and_outside_share_their_extensions() {
 
 #[tokio::test]
 async fn overrides_and_reopening_work_through_with_extension() {
-    let (client, url) = (retrying(exact().max_body_bytes(0)), serve(&statuses([503])).url);
+    let client = retrying(exact().max_body_bytes(0));
+    let url = serve(&statuses([503])).url;
     let (body, reopen) = Reopen::open(|| Ok(streamed())).unwrap();
     for (request, expected) in [
         (client.post(&url), (1, StopReason::NotIdempotent)),
@@ -152,7 +153,8 @@ async fn overrides_and_reopening_work_through_with_extension() {
 
 #[tokio::test]
 async fn errors_are_classified_and_come_back_unchanged() {
-    let (slow, closed) = (serve(&script([status(200).after(secs(60))])), Port::new());
+    let slow = serve(&script([status(200).after(secs(60))]));
+    let closed = Port::new();
     let (policy, events) = watched(exact().max_retries(1));
     let client = retrying(policy);
     let last = |cause| Some((2, cause, Action::GiveUp(StopReason::Attempts)));
@@ -177,7 +179,8 @@ async fn errors_are_classified_and_come_back_unchanged() {
 
 #[tokio::test]
 async fn a_post_that_was_redirected_is_never_sent_again() {
-    let (closed, limited) = (Port::new(), serve(&statuses([429])));
+    let closed = Port::new();
+    let limited = serve(&statuses([429]));
     for target in [closed.url(), limited.url] {
         let script = script([status(303).header("location", &target)]);
         let url = serve(&script).url;

@@ -107,7 +107,8 @@ async fn a_route_overrides_the_schedule_the_statuses_hedging_and_pacing() {
         assert_eq!(gaps(&config, to(path, "GET", String::new()), reply).await, expected, "{path}");
     }
     let spent = script([status(200).header("ratelimit", "\"all\";r=0;t=3")]);
-    let (service, start) = (retry(exact().configure(&config), &spent), Instant::now());
+    let service = retry(exact().configure(&config), &spent);
+    let start = Instant::now();
     for (path, at) in [("/paced", 0), ("/other", 0), ("/paced", 3)] {
         service.clone().oneshot(to(path, "GET", String::new())).await.unwrap();
         assert_eq!(start.elapsed().as_secs(), at);

@@ -259,7 +259,8 @@ async fn a_waiting_call_reserves_no_inner_capacity() {
 
 #[tokio::test(start_paused = true)]
 async fn retries_above_a_balancer_find_the_live_backend() {
-    let (dead, live) = (script([reset()]), statuses([200]));
+    let dead = script([reset()]);
+    let live = statuses([200]);
     let balancer = Balance::new(ServiceList::new::<Request<String>>(
         [&dead, &live].map(|backend| Constant::new(backend.clone(), 0)),
     ));
@@ -339,7 +340,8 @@ async fn a_classifier_of_the_users_own_type_can_ask_for_a_wait() {
             outcome.map_or_else(|seconds| Verdict::RetryAfter(secs(seconds)), |()| Verdict::Accept)
         }
     }
-    let (start, mut outcomes) = (Instant::now(), [Err(2), Ok(())].into_iter());
+    let start = Instant::now();
+    let mut outcomes = [Err(2), Ok(())].into_iter();
     let policy = RetryPolicy::new(SlowDown).jitter(jitter::NoJitter);
     tokio::spawn(async move { policy.run(|| ready(outcomes.next().unwrap())).await })
         .await
@@ -393,7 +395,8 @@ async fn polling_a_finished_call_panics_instead_of_sending_it_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_change_to_the_inner_service_reaches_the_retries() {
-    let (old, new) = (statuses([503]), statuses([503, 200]));
+    let old = statuses([503]);
+    let new = statuses([503, 200]);
     let mut service = tower_again::Retry::new(exact(), old.clone());
     *service.get_mut() = new;
     assert_eq!(service.clone().oneshot(get()).await.unwrap().status(), 200);

@@ -97,7 +97,8 @@ async fn the_most_specific_name_wins_and_is_used_whole() {
 
 #[tokio::test]
 async fn a_method_with_no_retry_policy_is_retried_only_when_it_never_arrived() {
-    let (events, closed) = (Events::new(), Port::new());
+    let events = Events::new();
+    let closed = Port::new();
     let sink = events.clone();
     let config = load("{}").customize(|policy| {
         quick(policy)

@@ -94,9 +94,11 @@ enum Mishap {
 }
 
 fn failing_once(identity: &Identity, mishap: Mishap) -> Server {
-    let (acceptor, turns) = (identity.acceptor(), Shared::new());
+    let acceptor = identity.acceptor();
+    let turns = Shared::new();
     Port::new().accept(move |mut stream| {
-        let (acceptor, is_first) = (acceptor.clone(), turns.push(()) == 1);
+        let acceptor = acceptor.clone();
+        let is_first = turns.push(()) == 1;
         async move {
             match mishap {
                 _ if !is_first => answer(acceptor.accept(stream).await.unwrap()).await,
@@ -161,7 +163,8 @@ async fn a_scheme_that_a_tls_connector_refuses_is_tried_once() {
 
 #[tokio::test]
 async fn a_connect_proxy_that_answers_502_once_is_tried_again() {
-    let (origin, turns) = (Port::new().accept(answer), Shared::new());
+    let origin = Port::new().accept(answer);
+    let turns = Shared::new();
     let proxy = Port::new().accept(move |mut stream| {
         let is_first = turns.push(()) == 1;
         async move {
@@ -183,7 +186,8 @@ async fn a_connect_proxy_that_answers_502_once_is_tried_again() {
 
 #[tokio::test]
 async fn a_resolver_that_fails_once_with_its_own_error_is_asked_again() {
-    let (origin, turns) = (Port::new().accept(answer), Shared::new());
+    let origin = Port::new().accept(answer);
+    let turns = Shared::new();
     let resolver = service_fn(move |_| {
         let addresses = [std::net::SocketAddr::from(([127, 0, 0, 1], 0))].into_iter();
         std::future::ready(if turns.push(()) == 1 {

@@ -68,7 +68,8 @@ async fn a_reset_or_a_timeout_is_retried_only_if_idempotent() {
 #[tokio::test]
 async fn a_streamed_post_is_retried_until_it_can_connect() {
     for http2 in [false, true] {
-        let (port, script) = (Port::new(), statuses([200]));
+        let port = Port::new();
+        let script = statuses([200]);
         let (policy, events) = watched(quick(exact()).max_retries(1000));
         let call = tokio::spawn(retry(policy, &client(http2)).oneshot(to(
             &port.url(),
@@ -166,7 +167,8 @@ async fn no_post_runs_twice_while_an_http2_server_shuts_down_gracefully() {
     });
     let service = retry(quick(exact()).without_budget(), &client(true));
     let workers = (0..32).map(|worker| {
-        let (service, url) = (service.clone(), server.url.clone());
+        let service = service.clone();
+        let url = server.url.clone();
         tokio::spawn(async move {
             for job in 0..150 {
                 let _ = service
@@ -238,10 +240,14 @@ async fn a_connect_error_proves_nothing_once_the_body_has_been_read() {
 #[tokio::test]
 async fn a_gateway_replays_an_incoming_body_after_an_early_answer() {
     for http2 in [false, true] {
-        let (attempts, received) = (Shared::new(), Shared::new());
-        let (turns, bodies) = (attempts.clone(), received.clone());
+        let attempts = Shared::new();
+        let received = Shared::new();
+        let turns = attempts.clone();
+        let bodies = received.clone();
         let upstream = Port::new().serve(service_fn(move |request: Request<Incoming>| {
-            let (turns, bodies, mut body) = (turns.clone(), bodies.clone(), request.into_body());
+            let turns = turns.clone();
+            let bodies = bodies.clone();
+            let mut body = request.into_body();
             async move {
                 let first = next_chunk(&mut body).await;
                 let is_first_attempt = turns.push(()) == 1;

@@ -34,7 +34,9 @@ fn three() -> RetryPolicy<Http> {
 fn replicas(
     state: impl Fn(&str, &str, Duration) -> State + Send + Sync + 'static,
 ) -> (Timeout<Replicas>, Shared<String>) {
-    let (state, tried, start) = (Arc::new(state), Shared::new(), Instant::now());
+    let state = Arc::new(state);
+    let tried = Shared::new();
+    let start = Instant::now();
     let log = tried.clone();
     let service = service_fn(move |request: Request<String>| {
         let name = request.uri().host().unwrap().to_owned();
@@ -158,7 +160,8 @@ async fn a_retry_goes_elsewhere_at_once_unless_asked_to_wait_or_all_were_tried()
 #[tokio::test]
 async fn hyper_and_reqwest_move_a_streamed_post_on_from_a_dead_upstream() {
     for keeps_host in [false, true] {
-        let (dead, script) = (Port::new(), statuses([200]));
+        let dead = Port::new();
+        let script = statuses([200]);
         let live = serve(&script).url;
         let policy = || {
             let policy = exact().upstreams([dead.url(), live.clone()]).unwrap();

@@ -39,7 +39,8 @@ async fn error_pages_do_not_fill_the_http2_window() {
 #[tokio::test(start_paused = true)]
 async fn pages_of_tiny_frames_do_not_make_h2_close_the_connection() {
     let pipes = Pipes::to(server(|| chunks(["x"; 20])));
-    let (service, (sender, body)) = (retry(exact(), &pipes.client(true)), channel());
+    let service = retry(exact(), &pipes.client(true));
+    let (sender, body) = channel();
     let post = tokio::spawn(service.clone().oneshot(request("POST", body)));
     for _ in 0..1000 {
         tokio::spawn(service.clone().oneshot(failing()));

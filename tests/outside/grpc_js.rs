@@ -31,8 +31,9 @@ fn retrying(code: &str) -> Value {
 #[ignore = "needs grpc-js"]
 async fn both_clients_send_the_same_attempts_and_metadata() {
     // Under `patient`, only a failure brings the next attempt.
-    let (eager, patient, neither) =
-        (hedging("0.3s"), hedging("600s"), config("timeout", "50s".into()));
+    let eager = hedging("0.3s");
+    let patient = hedging("600s");
+    let neither = config("timeout", "50s".into());
     let [unavailable, internal] = ["UNAVAILABLE", "INTERNAL"].map(retrying);
     let mut peer = grpc_js();
     for (config, script, code, attempts) in [

@@ -29,7 +29,9 @@ fn throttled() -> Value {
 #[tokio::test]
 #[ignore = "needs grpcio"]
 async fn both_clients_send_the_same_attempts_and_metadata() {
-    let (mut peer, plain, throttled) = (grpcio(), config(4), throttled());
+    let mut peer = grpcio();
+    let plain = config(4);
+    let throttled = throttled();
     let get = |script| ("Get", script, None);
     let [down, ok, not_found] = ["UNAVAILABLE", "OK", "NOT_FOUND"].map(get);
     for (config, calls, attempts) in [

@@ -48,8 +48,8 @@ impl Nginx {
     }
 
     async fn start(&mut self) {
-        let (Self { address, http2_address, .. }, dead) =
-            (&*self, self.dead_upstream.local_addr().unwrap());
+        let Self { address, http2_address, .. } = &*self;
+        let dead = self.dead_upstream.local_addr().unwrap();
         // `return` would answer before `limit_req` runs, so the limited routes are proxied.
         let http = format!(
             "log_format short '$request_method $uri $status$http_id'; access_log access.log short;
@@ -144,7 +144,8 @@ async fn posts_that_limit_req_turns_away_each_get_through_once() {
 #[ignore = "needs nginx"]
 async fn a_restart_between_calls_is_hidden() {
     let mut nginx = Nginx::new("nginx-restart").await;
-    let (client, url) = (client(RetryPolicy::http().max_retries(6)), nginx.url("/ok"));
+    let client = client(RetryPolicy::http().max_retries(6));
+    let url = nginx.url("/ok");
     assert_eq!(attempts(&client.get(&url).send().await.unwrap()), 1);
     nginx.process = None;
     let (response, ()) = tokio::join!(client.get(&url).send(), async {
@@ -159,7 +160,8 @@ async fn a_restart_between_calls_is_hidden() {
 async fn survives_goaways(nginx: &Nginx, succeeds: impl AsyncFn(usize) -> bool) {
     let outcomes: Vec<bool> =
         stream::iter(0..10_000).map(|id| succeeds(id)).buffer_unordered(50).collect().await;
-    let (lost, log) = (outcomes.iter().filter(|succeeded| !**succeeded).count(), nginx.log().await);
+    let lost = outcomes.iter().filter(|succeeded| !**succeeded).count();
+    let log = nginx.log().await;
     let posts: Vec<&str> = log.lines().filter(|line| line.starts_with("POST")).collect();
     println!("{lost} of 10,000 lost");
     assert!(lost <= 10 && posts.len() >= 10_000 - lost, "{lost} lost");
@@ -169,7 +171,8 @@ async fn survives_goaways(nginx: &Nginx, succeeds: impl AsyncFn(usize) -> bool) 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs nginx"]
 async fn posts_over_http2_are_neither_lost_nor_repeated() {
-    let (nginx, builder) = (Nginx::new("nginx-posts").await, builder().http2_prior_knowledge());
+    let nginx = Nginx::new("nginx-posts").await;
+    let builder = builder().http2_prior_knowledge();
     let client = RetryMiddleware::client(builder, RetryPolicy::http()).build().unwrap();
     let url = format!("http://{}/orders", nginx.http2_address);
     let post = async |id| client.post(&url).header("id", id).body("order").send().await.is_ok();
@@ -209,8 +212,8 @@ async fn a_paced_batch_has_no_failure_and_few_rejections() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs nginx"]
 async fn a_large_file_comes_whole_through_a_link_that_cuts_it() {
-    let (nginx, mut random) =
-        (Nginx::new("nginx-file").await, Xoshiro256PlusPlus::seed_from_u64(1));
+    let nginx = Nginx::new("nginx-file").await;
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
     let mut block = vec![0_u8; 1_000_003];
     random.fill(&mut block[..]);
     let file = block.repeat(100);

@@ -98,7 +98,8 @@ where
 }
 
 fn two_backends(dead: &str) -> Stack {
-    let (client, dead) = (client(false), dead.parse::<http::Uri>().unwrap());
+    let client = client(false);
+    let dead = dead.parse::<http::Uri>().unwrap();
     boxed(service_fn(move |mut request: Request<Body>| {
         let first = Request::post(request.uri()).header("id", &request.headers()["id"]);
         let first = client.clone().call(first.body(Body::empty()).unwrap());
@@ -127,10 +128,12 @@ impl Clients {
             .idempotent_methods(["shop.Orders/Get", "shop.Orders/Import"])
             .max_retries(if mix.is_some() { 3 } else { 0 });
         if has("paced") {
-            (http, grpc) = (http.paced(), grpc.paced());
+            http = http.paced();
+            grpc = grpc.paced();
         }
         if has("hedged") {
-            (http, grpc) = (http.hedged(), grpc.hedge_after(DEADLINE / 2));
+            http = http.hedged();
+            grpc = grpc.hedge_after(DEADLINE / 2);
         }
         if has("upstreams") {
             http = http.upstreams([dead, url]).unwrap();
@@ -196,7 +199,8 @@ impl Clients {
             request = request.extension(Overrides::new().deadline(Instant::now() + DEADLINE));
         }
         let response = stack.clone().oneshot(request.header("id", id).body(body)?).await?;
-        let (status, answer) = (response.status(), response.collect().await?.to_bytes());
+        let status = response.status();
+        let answer = response.collect().await?.to_bytes();
         if !status.is_success() {
             return Err(status.as_str().into());
         }

@@ -70,7 +70,8 @@ async fn work(
     next: Arc<AtomicUsize>,
     calls: usize,
 ) -> Vec<Outcome> {
-    let (mut random, mut outcomes) = (Xoshiro256PlusPlus::seed_from_u64(seed), Vec::new());
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+    let mut outcomes = Vec::new();
     while let id = next.fetch_add(1, Relaxed)
         && id < calls
     {
@@ -105,8 +106,11 @@ async fn watch_health(clients: Clients, next: Arc<AtomicUsize>, calls: usize) ->
 
 /// Spreads the workers over `mixes`. Returns the peak footprint in each quarter of the run.
 async fn soak(name: &str, mixes: &[Option<&str>], calls: usize) -> [Footprint; 4] {
-    let (ledger, start, idle) = (Arc::new(Ledger::new(calls)), Instant::now(), Footprint::now());
-    let (server, next) = (server::start(ledger.clone()), Arc::new(AtomicUsize::new(0)));
+    let ledger = Arc::new(Ledger::new(calls));
+    let start = Instant::now();
+    let idle = Footprint::now();
+    let server = server::start(ledger.clone());
+    let next = Arc::new(AtomicUsize::new(0));
     let clients: Vec<Clients> =
         mixes.iter().map(|mix| Clients::new(&server.url, &server.dead_url, *mix)).collect();
     let health = tokio::spawn(watch_health(clients[0].clone(), next.clone(), calls));

@@ -52,7 +52,8 @@ pub fn file(id: usize, version: usize) -> String {
 /// Serves a file that may change, break or stall at any time. Half have no validator.
 fn download(id: usize, request: &HeaderMap, ledger: &Ledger) -> http::Result<Response<Body>> {
     let version = usize::from(rand::random_ratio(1, 10));
-    let (mut head, mut bytes) = (Response::builder(), Bytes::from(file(id, version)));
+    let mut head = Response::builder();
+    let mut bytes = Bytes::from(file(id, version));
     let tag = format!("\"{version}\"");
     if id.is_multiple_of(2) {
         head = head.header("etag", &tag);
@@ -61,7 +62,8 @@ fn download(id: usize, request: &HeaderMap, ledger: &Ledger) -> http::Result<Res
         let range = request["range"].to_str().unwrap();
         let start: usize = range.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap();
         let range = format!("bytes {start}-{}/{}", bytes.len() - 1, bytes.len());
-        (head, bytes) = (head.status(206).header("content-range", range), bytes.slice(start..));
+        head = head.status(206).header("content-range", range);
+        bytes = bytes.slice(start..);
     }
     head = head.header("content-length", bytes.len());
     if rand::random_ratio(2, 3) {
@@ -109,7 +111,8 @@ impl Ledger {
         limit: usize,
         expected: &str,
     ) -> bool {
-        let (mut pieces, mut rest) = (pin!(pieces), Some(expected.as_bytes()));
+        let mut pieces = pin!(pieces);
+        let mut rest = Some(expected.as_bytes());
         for _ in 0..limit {
             match pieces.next().await {
                 Some(Ok(piece)) => rest = rest.and_then(|rest| rest.strip_prefix(piece.as_ref())),
@@ -267,8 +270,9 @@ pub fn start(ledger: Arc<Ledger>) -> Server {
 
 async fn run(address: SocketAddr, ledger: Arc<Ledger>, dead: String, restarts: Arc<AtomicBool>) {
     loop {
-        let (listener, mut connections, mut uptime) =
-            (bind(address).listen(1024).unwrap(), JoinSet::new(), pin!(sleep(UPTIME)));
+        let listener = bind(address).listen(1024).unwrap();
+        let mut connections = JoinSet::new();
+        let mut uptime = pin!(sleep(UPTIME));
         while !(uptime.is_elapsed() && restarts.load(Relaxed)) {
             tokio::select! {
                 Ok((stream, _)) = listener.accept() => {

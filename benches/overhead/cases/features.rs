@@ -1,5 +1,8 @@
 //! Each optional feature on a call that succeeds at once, so that it has nothing to do.
 
+#[path = "../../support/always.rs"]
+mod always;
+
 use std::{convert::Infallible, future::ready, hint::black_box, time::Duration};
 
 use http::{Response, StatusCode, Uri, header::ETAG, uri::Authority};
@@ -96,19 +99,7 @@ fn with_routes(paced: serde_json::Value) -> RetryPolicy<Http> {
 }
 
 fn hedged() -> Case {
-    #[derive(Clone)]
-    struct Always;
-
-    impl tower::hedge::Policy<Get> for Always {
-        fn clone_request(&self, request: &Get) -> Option<Get> {
-            Some(request.clone())
-        }
-
-        fn can_retry(&self, _: &Get) -> bool {
-            true
-        }
-    }
-    let peer = Hedge::new(server(), Always, 10, 0.95, Duration::from_secs(10));
+    let peer = Hedge::new(server(), always::Always, 10, 0.95, Duration::from_secs(10));
     let contenders = vec![
         bare(),
         (OURS, ours(RetryPolicy::http().hedged())),
@@ -129,7 +120,8 @@ fn upstreams() -> Case {
         };
         Constant::new(server().map_request(aim), 0)
     });
-    let (runtime, request) = (paused_runtime(), get(headers(8)));
+    let runtime = paused_runtime();
+    let request = get(headers(8));
     let balancer = Balance::new(ServiceList::new(aimed));
     let mut peer = tower_counter(runtime.block_on(async { Buffer::new(balancer, 1024) }));
     let peer = repeat_on(runtime, async move || {

@@ -59,7 +59,8 @@ fn reqwest_middleware() -> Case {
     }
     let builder = || ClientBuilder::new(reqwest::Client::new());
     let run = |builder: ClientBuilder| {
-        let (client, headers) = (builder.with(answer).build(), headers(8));
+        let client = builder.with(answer).build();
+        let headers = headers(8);
         let url =
             reqwest::Url::parse("http://orders.internal:8080/v1/orders/1842?expand=items").unwrap();
         repeat(async move || {
@@ -190,11 +191,12 @@ fn loopback() -> Case {
         let uri: Uri = format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();
         runtime
             .spawn(axum::serve(listener, Router::new().route("/", get(async || ()))).into_future());
-        let (mut client, headers) =
-            (wrap(Client::builder(TokioExecutor::new()).build_http()), headers(8));
+        let mut client = wrap(Client::builder(TokioExecutor::new()).build_http());
+        let headers = headers(8);
         repeat_on(runtime, async move || {
             let mut request = Request::new(Empty::new());
-            (*request.uri_mut(), *request.headers_mut()) = (uri.clone(), headers());
+            *request.uri_mut() = uri.clone();
+            *request.headers_mut() = headers();
             client.ready().await.unwrap().call(request).await.unwrap()
         })
     }

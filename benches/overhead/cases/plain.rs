@@ -57,7 +57,8 @@ pub fn get(headers: impl Fn() -> HeaderMap + Clone) -> impl Fn() -> Get + Clone 
     let uri: Uri = "http://orders.internal:8080/v1/orders/1842?expand=items".parse().unwrap();
     move || {
         let mut request = Request::new(Empty::new());
-        (*request.uri_mut(), *request.headers_mut()) = (uri.clone(), headers());
+        *request.uri_mut() = uri.clone();
+        *request.headers_mut() = headers();
         request
     }
 }

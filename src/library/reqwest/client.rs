@@ -130,7 +130,8 @@ where
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
-        let (policy, inner) = (&self.policy, Arc::clone(&self.inner));
+        let policy = &self.policy;
+        let inner = Arc::clone(&self.inner);
         let service = service_fn(move |Outgoing(request, mut extensions)| -> Handling<'static> {
             let inner = Arc::clone(&inner);
             Box::pin(async move { inner.execute_with_extensions(*request, &mut extensions).await })

@@ -71,7 +71,8 @@ pub(super) fn copy(bodiless: &Request) -> Request {
 
 #[inline]
 fn target(url: &Url) -> Target<'_> {
-    let (name, authority) = (url.scheme(), url.authority());
+    let name = url.scheme();
+    let authority = url.authority();
     let scheme = match name {
         "https" => Some(Scheme::HTTPS),
         "http" => Some(Scheme::HTTP),
@@ -89,7 +90,8 @@ pub(super) fn save(
     pool: &Arc<Pool>,
     may_resend: impl FnOnce(&RequestHead) -> bool,
 ) -> Saved<Body, Skeleton> {
-    let (headers, body) = (mem::take(request.headers_mut()), request.body_mut().take());
+    let headers = mem::take(request.headers_mut());
+    let body = request.body_mut().take();
     let rest = Skeleton { request: copy(request), has_body: body.is_some() };
     let head = RequestHead::new(
         request.method(),

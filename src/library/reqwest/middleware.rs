@@ -132,7 +132,8 @@ fn send<'a>(
     Outgoing(request, original): Outgoing,
     is_watched: bool,
 ) -> impl Future<Output = Result<Response, Box<AttemptError>>> + Send {
-    let (next, mut loan) = (next.clone(), Loan::take(shared));
+    let next = next.clone();
+    let mut loan = Loan::take(shared);
     if !original.is_empty() {
         loan.is_numbered = original.get::<AttemptNumber>().is_some();
         // What inner middleware left in the extensions stays, and what they took is put back.

@@ -55,7 +55,8 @@ impl Middleware for Redirects {
         *first.uri_mut() = uri;
         *first.headers_mut() = mem::take(request.headers_mut());
 
-        let (shared, skeleton) = (Mutex::new(extensions), &request);
+        let shared = Mutex::new(extensions);
+        let skeleton = &request;
         let hop = service_fn(|hop| send(next.clone(), Loan::take(&shared), skeleton, hop));
         let bytes = Mutex::new(bytes);
         let policy = Hops { left: self.max, is_redirected: false, bytes: &bytes };
@@ -72,7 +73,8 @@ async fn send(
     skeleton: &Request,
     hop: http::Request<Body>,
 ) -> Result<http::Response<Response>> {
-    let ((head, body), mut request) = (hop.into_parts(), copy(skeleton));
+    let (head, body) = hop.into_parts();
+    let mut request = copy(skeleton);
     if head.extensions.get::<Redirected>().is_some() {
         *request.url_mut() = Url::parse(&head.uri.to_string()).map_err(Error::middleware)?;
         if request.url().origin() != skeleton.url().origin() {

@@ -56,8 +56,8 @@ fn watch(request: &mut Request) -> Option<Arc<Touches>> {
     if request.method().is_safe() || request.body().is_none() && !takes_a_body {
         return None;
     }
-    let (body, touches) =
-        (request.body_mut().take().unwrap_or_default(), Arc::<Touches>::default());
+    let body = request.body_mut().take().unwrap_or_default();
+    let touches = Arc::<Touches>::default();
     *request.body_mut() = Some(Body::wrap(WatchedBody { body, touches: Arc::clone(&touches) }));
     Some(touches)
 }

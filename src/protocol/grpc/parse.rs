@@ -88,7 +88,8 @@ fn service_config(json: &str) -> Checked<ServiceConfig> {
         }
     }
     if let Some(throttling) = root.get("retryThrottling")? {
-        let (max, ratio) = (throttling.require("maxTokens")?, throttling.require("tokenRatio")?);
+        let max = throttling.require("maxTokens")?;
+        let ratio = throttling.require("tokenRatio")?;
         let throttle =
             Throttle::new(max.number_for(Throttle::check)?, ratio.number_for(Throttle::check)?);
         config.base.settings.budget = Some(Arc::new(throttle));
@@ -124,7 +125,8 @@ fn retry_policy(policy: &Node<'_>) -> Checked<Option<(Codes, Retries)>> {
 
 /// Once no attempt is in flight, the next hedge is a retry with no backoff.
 fn hedging_policy(policy: &Node<'_>) -> Checked<(Codes, Retries)> {
-    let (max_retries, max_backoff) = (max_retries(policy)?, Duration::ZERO);
+    let max_retries = max_retries(policy)?;
+    let max_backoff = Duration::ZERO;
     let retries =
         Retries { max_retries, backoff: Arc::new(Exponential::new(max_backoff)), max_backoff };
     Ok((policy.read("nonFatalStatusCodes", code_set)?.unwrap_or_default(), retries))

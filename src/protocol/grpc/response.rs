@@ -70,7 +70,8 @@ impl Messages {
 
     /// Takes what has arrived, so that a slow reader loses none of it, and cancels the stream.
     fn cut_off(&mut self, cx: &mut Context<'_>) {
-        let (mut body, mut size) = (mem::take(&mut self.body), 0);
+        let mut body = mem::take(&mut self.body);
+        let mut size = 0;
         self.deadline = None;
         while size < MOST_ARRIVED
             && let Poll::Ready(item) = Pin::new(&mut body).poll_frame(cx)

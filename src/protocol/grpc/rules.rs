@@ -124,7 +124,8 @@ impl GrpcRules {
         error: &impl Diagnose,
         (fault, trust): (Fault, Trust),
     ) -> Judgement {
-        let (head, code) = (&saved.head, code::of_fault(fault));
+        let head = &saved.head;
+        let code = code::of_fault(fault);
         let verdict = self.classify(head, code, Err(error.shown()));
         if verdict == Verdict::Accept || verdict == Verdict::Standard && fault == Fault::Permanent {
             return Judgement::Permanent;
@@ -149,8 +150,8 @@ impl GrpcRules {
             Fault::Connect => Remedy::Backoff,
             _ => Remedy::Transparent,
         };
-        let (barrier, advice) =
-            (barrier(saved, is_safe, false), proof.err().flatten().filter(|_| !is_safe));
+        let barrier = barrier(saved, is_safe, false);
+        let advice = proof.err().flatten().filter(|_| !is_safe);
         Judgement::Transient(Failure { cause, hint: verdict.hint(), remedy, barrier, advice })
     }
 
@@ -181,7 +182,8 @@ impl GrpcRules {
     }
 
     fn licence(&self, outbound: &Outbound, head: &RequestHead) -> Licence {
-        let (path, marked) = (head.path(), outbound.idempotent(head));
+        let path = head.path();
+        let marked = outbound.idempotent(head);
         match self.configured.get(path) {
             _ if marked == Some(false) => Licence::Nothing,
             Some(config) if !config.codes.is_empty() || config.hedging_delay.is_some() => {

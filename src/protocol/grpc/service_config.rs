@@ -53,6 +53,7 @@ impl ServiceConfig {
 
 impl Policy for ServiceConfig {
     type Protocol = Grpc;
+    #[doc(hidden)]
     type State = Position;
 
     fn protocol(&self) -> &Grpc {

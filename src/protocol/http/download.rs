@@ -150,10 +150,12 @@ impl Download {
         headers: &HeaderMap,
         place: Option<String>,
     ) -> Result<(), Mismatch> {
-        let (first, head) = (&self.first, ResponseHead::new(status, headers, place));
+        let first = &self.first;
+        let head = ResponseHead::new(status, headers, place);
         match &mut self.proof {
             Proof::Hash { again, .. } if head == *first => {
-                (*again, self.to_skip) = (Some(Box::default()), self.delivered);
+                *again = Some(Box::default());
+                self.to_skip = self.delivered;
                 Ok(())
             }
             Proof::Hash { .. } => Err(Mismatch::Changed),
@@ -251,7 +253,8 @@ fn content_range(text: &str) -> Option<Part> {
     let (_, range) = text.split_once(' ').filter(|(unit, _)| unit.eq_ignore_ascii_case("bytes"))?;
     let ((first, last), total) =
         range.split_once('/').and_then(|(span, total)| Some((span.split_once('-')?, total)))?;
-    let (start, end) = (number(first)?, number(last)?.checked_add(1)?);
+    let start = number(first)?;
+    let end = number(last)?.checked_add(1)?;
     let total = if total == "*" { None } else { Some(number(total)?) };
     (start < end && total.is_none_or(|total| end <= total)).then_some(Part { start, end, total })
 }

@@ -87,10 +87,8 @@ fn quotas(headers: &HeaderMap) -> impl Iterator<Item = Reported> {
 fn ietf_quotas(headers: &HeaderMap) -> impl Iterator<Item = Reported> {
     let read = |text: &str, [remaining, reset]: [&str; 2]| {
         let mut parts = text.split([';', ',']).filter_map(|part| part.trim().split_once('='));
-        let (remaining, reset) = (
-            parts.clone().find(|(key, _)| *key == remaining),
-            parts.find(|(key, _)| *key == reset),
-        );
+        let remaining = parts.clone().find(|(key, _)| *key == remaining);
+        let reset = parts.find(|(key, _)| *key == reset);
         (remaining.and_then(|(_, text)| count(text)), reset.and_then(|(_, text)| seconds(text)))
     };
     let lists = items(headers, "ratelimit").map(move |item| read(item, ["r", "t"]));

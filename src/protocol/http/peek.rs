@@ -14,7 +14,7 @@ use crate::{
     clock::{self, Instant, Timer},
     replay::{
         body::{Replayable, Storage},
-        record::Reader,
+        record::reader::Reader,
     },
 };
 

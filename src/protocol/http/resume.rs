@@ -81,7 +81,8 @@ where
     S: Service<Req, Response: HttpResponse, Error: Diagnose, Future: Send + 'static>,
     Resuming<M, Req, S>: Send + 'static,
 {
-    let (http, head) = (&policy.protocol, &saved.head);
+    let http = &policy.protocol;
+    let head = &saved.head;
     let is_download = http.downloads.resumes
         && head.method() == Method::GET
         && Download::is_likely(response.headers())
@@ -220,8 +221,8 @@ where
             self.broke = Some((error, delivered));
         }
         let goes_on = self.driver.reopen(&self.policy, cause, has_advanced);
-        (self.stage, self.silent_since) =
-            (if goes_on { Stage::Fetching } else { Stage::Failing }, None);
+        self.stage = if goes_on { Stage::Fetching } else { Stage::Failing };
+        self.silent_since = None;
     }
 
     fn give_up(&mut self, reason: StopReason) {

@@ -122,7 +122,8 @@ impl HttpRules {
         response: &impl HttpResponse,
         seen: Seen<'_>,
     ) -> Judgement {
-        let (status, headers) = (response.status(), response.headers());
+        let status = response.status();
+        let headers = response.headers();
         let verdict = self.classify(|| Exchange {
             request: &saved.head,
             outcome: Ok((status, headers)),

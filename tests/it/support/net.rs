@@ -203,10 +203,11 @@ where
     }
 
     fn call(&mut self, _: Uri) -> Self::Future {
-        let ((near, far), is_open) = (tokio::io::duplex(64 << 10), Arc::new(()));
+        let (near, far) = tokio::io::duplex(64 << 10);
+        let is_open = Arc::new(());
         self.connections.push(is_open.clone());
-        let (builder, service) =
-            (self.builder.clone(), TowerToHyperService::new(self.service.clone()));
+        let builder = self.builder.clone();
+        let service = TowerToHyperService::new(self.service.clone());
         tokio::spawn(async move {
             let _ = builder.serve_connection(TokioIo::new(far), service).await;
             drop(is_open);
@@ -254,10 +255,12 @@ impl AsyncWrite for Pipe {
 /// An HTTP/2 server whose first connection reads a request's body, and then says in a GOAWAY
 /// whether it `took` that request. Later connections answer 200.
 pub fn going_away(took: bool) -> (Server, super::Script) {
-    let (script, turns) = (super::statuses([200]), Shared::new());
+    let script = super::statuses([200]);
+    let turns = Shared::new();
     let service = TowerToHyperService::new(script.clone());
     let server = Port::new().accept(move |mut stream| {
-        let (is_first, service) = (turns.push(()) == 1, service.clone());
+        let is_first = turns.push(()) == 1;
+        let service = service.clone();
         async move {
             if !is_first {
                 let builder = auto::Builder::new(TokioExecutor::new());

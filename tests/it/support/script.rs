@@ -127,7 +127,8 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (this, (head, body)) = (self.clone(), request.into_parts());
+        let this = self.clone();
+        let (head, body) = request.into_parts();
         Box::pin(async move {
             let body = body.collect().await.map_err(Into::into)?;
             let count = this.seen.push(Seen {
