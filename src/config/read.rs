@@ -7,6 +7,7 @@ use jiff::SignedDuration;
 use crate::{
     backoff::{self, Backoff},
     budget::{Budget, StandardBudget, Throttle},
+    decide::setting::above_zero,
     destination::{hedge::Hedge, upstreams},
     document::node::{Checked, Node, same_name},
     jitter::{self, Jitter},
@@ -154,9 +155,7 @@ fn status_range(node: &Node<'_>) -> Option<RangeInclusive<u16>> {
 }
 
 pub(super) fn grpc_name(node: &Node<'_>) -> Checked<String> {
-    let name = node.text().ok().and_then(routes::grpc_name);
-    name.map(String::from)
-        .ok_or_else(|| node.must_be("like \"shop.Orders\" or \"shop.Orders/Get\""))
+    routes::grpc_name(&node.to_string(), node.text()?)
 }
 
 pub(super) fn hedge(node: &Node<'_>) -> Checked<Option<Hedge>> {
@@ -172,9 +171,7 @@ pub(super) fn hedge(node: &Node<'_>) -> Checked<Option<Hedge>> {
 }
 
 pub(super) fn stall_timeout(node: &Node<'_>) -> Checked<Duration> {
-    Some(duration(node)?)
-        .filter(|timeout| !timeout.is_zero())
-        .ok_or_else(|| node.must_be("above 0s"))
+    above_zero(&node.to_string(), duration(node)?)
 }
 
 pub(super) fn upstreams(node: &Node<'_>) -> Checked<Vec<Origin>> {

@@ -60,7 +60,7 @@ pub struct Claim {
     pub attempts: u32,
     /// Whether the last of them ended in [`Signal::Timeout`].
     pub timed_out: bool,
-    /// Whether it ended in a 429 or gRPC's RESOURCE_EXHAUSTED.
+    /// Whether it ended in a 429, a 403 or gRPC's RESOURCE_EXHAUSTED.
     pub rate_limited: bool,
     /// Whether the server has said when to come back.
     pub has_hint: bool,

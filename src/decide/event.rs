@@ -130,11 +130,13 @@ pub enum Cause {
 impl Cause {
     pub(crate) const GRPC_DEADLINE_EXCEEDED: u8 = 4;
 
+    /// A 403 is a failure only if it is for a spent quota, or the user has said so.
     pub(crate) fn is_rate_limit(self) -> bool {
         const GRPC_RESOURCE_EXHAUSTED: u8 = 8;
         matches!(
             self,
-            Self::Status(StatusCode::TOO_MANY_REQUESTS) | Self::GrpcCode(GRPC_RESOURCE_EXHAUSTED)
+            Self::Status(StatusCode::TOO_MANY_REQUESTS | StatusCode::FORBIDDEN)
+                | Self::GrpcCode(GRPC_RESOURCE_EXHAUSTED)
         )
     }
 
@@ -166,7 +168,7 @@ impl fmt::Display for Cause {
 
 /// What the layer did for one call.
 ///
-/// A response that was retried, or was retryable and refused a retry, carries one in its
+/// A response that was retried or hedged, or was retryable and refused a retry, carries one in its
 /// extensions. Any other response carries none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RetryReport {

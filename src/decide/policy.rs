@@ -5,7 +5,7 @@ use http::HeaderMap;
 use super::{
     budget::Budget,
     event::{Cause, Event, StopReason},
-    schedule::{Changes, Hint},
+    schedule::{Changes, Hint, MAX_HINTED_WAIT},
 };
 use crate::replay::head::RequestHead;
 
@@ -42,7 +42,7 @@ pub trait Policy {
 
     /// The longest that a server may hold a paced destination at a time.
     fn max_hinted_wait(&self) -> Duration {
-        Duration::from_secs(60)
+        MAX_HINTED_WAIT
     }
 
     /// The budget that pays for retries.
@@ -50,7 +50,7 @@ pub trait Policy {
         None
     }
 
-    /// Hears of each retry and each giving-up.
+    /// Hears of each [`Event`].
     fn observe(&self, _event: &Event<'_>) {}
 }
 

@@ -8,6 +8,8 @@ use super::{
     jitter::{Jitter, Proportional, RandomSource, Wait},
 };
 
+pub(super) const MAX_HINTED_WAIT: Duration = Duration::from_secs(60);
+
 /// A wait that a server asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hint {
@@ -40,7 +42,7 @@ impl Default for Schedule {
             jitter: Arc::new(Proportional::default()),
             random: Arc::new(rand::random::<f64>),
             max_delay: Duration::from_secs(10),
-            max_hinted_wait: Duration::from_secs(60),
+            max_hinted_wait: MAX_HINTED_WAIT,
         }
     }
 }

@@ -1,4 +1,4 @@
-use std::{error::Error, fmt};
+use std::{error::Error, fmt, time::Duration};
 
 /// A setting with an impossible value. The message names the setting and the rule it breaks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +38,10 @@ pub(crate) fn require(
         true => Ok(()),
         false => Err(InvalidSetting::new(setting, format!("must be {rule}, not {value}"))),
     }
+}
+
+pub(crate) fn above_zero(setting: &str, time: Duration) -> Result<Duration, InvalidSetting> {
+    if time.is_zero() { Err(InvalidSetting::new(setting, "must be above 0s")) } else { Ok(time) }
 }
 
 /// A bad argument in code is a bug, so it panics at the caller's line.

@@ -90,7 +90,7 @@ impl<C> RetryPolicy<C> {
         self
     }
 
-    /// Makes the jitter repeatable. Calls and clones draw in turn from one sequence.
+    /// Makes the backoffs repeatable. Calls and clones draw in turn from one sequence.
     pub fn seed(self, seed: u64) -> Self {
         let generator = Mutex::new(Xoshiro256PlusPlus::seed_from_u64(seed));
         self.random_source(move || lock(&generator).random::<f64>())
@@ -118,14 +118,16 @@ impl<C> RetryPolicy<C> {
 
     /// Limits the sum of the waits that a server asks of one call. Default: 60 s.
     ///
-    /// A response whose hint would pass the limit is returned at once.
+    /// A response whose hint would pass the limit is returned at once. Waits in a pacer's queue are
+    /// limited one by one.
     pub fn max_hinted_wait(mut self, total: Duration) -> Self {
         self.settings.schedule.max_hinted_wait = total;
         self
     }
 
     /// Lets `choose` set each wait, given the failed attempt and the wait that the policy would
-    /// take. The retry limit, the deadline, the budget and the hook all still apply.
+    /// take. The retry limit, the deadline, the budget and the hook all still apply. A retry that
+    /// has no backoff, such as one to another upstream or one in a pacer's queue, gets none.
     ///
     /// ```
     /// use std::time::Duration;

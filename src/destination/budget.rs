@@ -76,11 +76,11 @@ impl Budget for StandardBudget {
     fn ask(&self, destination: &str, claim: Claim) -> Grant {
         let key = self.table.key(destination);
         let now = Instant::now();
-        let places = match self.table.with(key, now, |bucket| bucket.answer(claim, now)) {
-            Ok(()) => return Grant::Retry,
-            Err(places) => places,
-        };
-        if places > 0 && lock(&self.lot).enter(key, places) { Grant::Wait } else { Grant::Refuse }
+        match self.table.with(key, now, |bucket| bucket.answer(claim, now)) {
+            Answer::Retry => Grant::Retry,
+            Answer::Wait { places } if lock(&self.lot).enter(key, places) => Grant::Wait,
+            Answer::Wait { .. } | Answer::Refuse => Grant::Refuse,
+        }
     }
 
     fn allows_hedge(&self, destination: &str) -> bool {
@@ -112,6 +112,15 @@ impl fmt::Debug for StandardBudget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StandardBudget").field("is_full", &self.is_full()).finish_non_exhaustive()
     }
+}
+
+enum Answer {
+    Retry,
+    /// If fewer calls than this are waiting for the destination.
+    Wait {
+        places: usize,
+    },
+    Refuse,
 }
 
 struct Bucket {
@@ -180,23 +189,23 @@ impl Bucket {
         self.claims = self.claims.saturating_add(1);
     }
 
-    /// Grants a retry, or says how many calls may be waiting here if this one is to join them.
-    fn answer(&mut self, claim: Claim, now: Instant) -> Result<(), usize> {
+    fn answer(&mut self, claim: Claim, now: Instant) -> Answer {
         if !claim.is_waiting {
             self.failed(claim, now);
             if self.shedding.is_found() {
-                return Err(0);
+                return Answer::Refuse;
             }
         }
         // A call makes one claim for each attempt, so no other call has made any.
         let is_alone = self.claims <= claim.attempts && !claim.is_waiting;
         if self.tokens > 0 || is_alone {
             self.add(-RETRY_COST);
-            return Ok(());
+            return Answer::Retry;
         }
         if claim.timed_out {
             self.add(if claim.last_chance { -UNRETRIED_TIMEOUT_FINE } else { 0 });
-            return Err(if claim.last_chance || claim.holds_response { 0 } else { usize::MAX });
+            let is_refused = claim.last_chance || claim.holds_response;
+            return if is_refused { Answer::Refuse } else { Answer::Wait { places: usize::MAX } };
         }
         let age = now - self.run_began;
         // A rate limit that names its end is no outage, however long it has lasted.
@@ -207,12 +216,13 @@ impl Bucket {
             self.last_heard = now;
         }
         match claim {
-            _ if is_probe || self.is_up => Ok(()),
-            Claim { last_chance: true, .. } => may_wait.then_some(()).ok_or(0),
+            _ if is_probe || self.is_up => Answer::Retry,
+            Claim { last_chance: true, .. } if may_wait => Answer::Retry,
+            Claim { last_chance: true, .. } => Answer::Refuse,
             // Letting a response go commits the call to one more attempt.
-            _ if may_wait || !claim.holds_response => Err(usize::MAX),
-            Claim { attempts: 2.., .. } => Err(LATE_PROBES),
-            _ => Err(0),
+            _ if may_wait || !claim.holds_response => Answer::Wait { places: usize::MAX },
+            Claim { attempts: 2.., .. } => Answer::Wait { places: LATE_PROBES },
+            _ => Answer::Refuse,
         }
     }
 }

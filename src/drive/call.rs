@@ -130,7 +130,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
     }
 
     /// [`progress`](Self::progress) and [`terms`](Self::terms), borrowed together.
-    pub(super) fn parts<'a>(
+    pub(super) fn progress_and_terms<'a>(
         &'a mut self,
         policy: &'a P,
     ) -> (&'a mut ProgressOf<P, Req, Res, Err>, Terms<'a>) {

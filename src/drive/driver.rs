@@ -11,7 +11,7 @@ use tower_service::Service;
 use super::{
     call::{Call, Outcome, SavedBy},
     next::Next,
-    protocol::{Judgement, Wire},
+    protocol::{Judgement, Received, Wire},
 };
 use crate::{
     clock::{self, Instant},
@@ -45,20 +45,20 @@ where
     F: Future<Output = Result<Res, Err>>,
 {
     /// Starts a call on a service that is ready. If the first attempt has to wait for its turn, the
-    /// service goes to `unused` instead.
+    /// service goes to `release` instead.
     #[inline]
     pub(crate) fn start<S: Service<Req, Future = F>>(
         policy: &P,
         mut request: Req,
         service: &mut S,
-        unused: impl FnOnce(&mut S),
+        release: impl FnOnce(&mut S),
     ) -> Self {
         let deadline = policy.max_elapsed().map(|limit| clock::after(Instant::now(), limit));
         let saved = policy.protocol().save(&mut request, policy.most_retries());
         let call = Call::new(saved, deadline);
         match policy.protocol().traffic(&call.saved) {
             None => Self::send_first(call, request, service),
-            Some(traffic) => Self::steer_first(policy, traffic, call, request, service, unused),
+            Some(traffic) => Self::steer_first(policy, traffic, call, request, service, release),
         }
     }
 
@@ -70,12 +70,12 @@ where
         mut call: Call<P, Req, Res, Err>,
         mut request: Req,
         service: &mut S,
-        unused: impl FnOnce(&mut S),
+        release: impl FnOnce(&mut S),
     ) -> Self {
         if call.set_out(policy, traffic, &mut request) {
             return Self::send_first(call, request, service);
         }
-        unused(service);
+        release(service);
         Self { flight: Flight::new(0, None), hedges: Vec::new(), call }
     }
 
@@ -116,13 +116,13 @@ where
         self.call.has_given_up()
     }
 
-    /// `unused` gets the service whenever it may have reserved capacity for a hedge that is off.
+    /// `release` gets the service whenever it may have reserved capacity for a hedge that is off.
     #[inline]
     pub(crate) fn poll<S: Service<Req, Response = Res, Error = Err, Future = F>>(
         mut self: Pin<&mut Self>,
         policy: &P,
         service: &mut S,
-        unused: impl Fn(&mut S) + Copy,
+        release: impl Fn(&mut S) + Copy,
         cx: &mut Context<'_>,
     ) -> Poll<Outcome<P, Req, Res, Err>> {
         loop {
@@ -132,7 +132,8 @@ where
                     let judgement = flight.as_mut().judge(policy.protocol(), &call.saved, &outcome);
                     call.hear(policy, flight.number, outcome, judgement)
                 }
-                Poll::Pending => ready!(self.as_mut().poll_between(policy, service, unused, cx)),
+                // The attempt is under way, or there is none: the call may be in its backoff.
+                Poll::Pending => ready!(self.as_mut().poll_next_step(policy, service, release, cx)),
             };
             if let Some(outcome) = ended {
                 let mut this = self.project();
@@ -144,11 +145,11 @@ where
     }
 
     /// Takes one step while `flight` has no outcome, and returns the call's if it ends.
-    fn poll_between<S: Service<Req, Response = Res, Error = Err, Future = F>>(
+    fn poll_next_step<S: Service<Req, Response = Res, Error = Err, Future = F>>(
         self: Pin<&mut Self>,
         policy: &P,
         service: &mut S,
-        unused: impl Fn(&mut S) + Copy,
+        release: impl Fn(&mut S) + Copy,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Outcome<P, Req, Res, Err>>> {
         let Projection { mut flight, hedges, call } = self.project();
@@ -165,7 +166,7 @@ where
         match call.next(policy, is_in_flight, cx) {
             Next::Wait => {
                 if call.course.is_some() {
-                    unused(service);
+                    release(service);
                 }
                 return Poll::Pending;
             }
@@ -174,7 +175,7 @@ where
         }
         match ready!(service.poll_ready(cx)) {
             Ok(()) => {
-                let (number, request) = call.request(policy);
+                let (number, request) = call.begin_attempt(policy);
                 let attempt = Flight::new(number, Some(service.call(request)));
                 call.saved.handed_over();
                 if flight.is_under_way() {
@@ -214,6 +215,7 @@ impl<F, R> Flight<F, R> {
         self.sending.is_some() || self.reading.is_some()
     }
 
+    /// Stays pending, with no wakeup, if no attempt is under way.
     #[inline(always)]
     fn poll<W, Req, Res, Err>(
         self: Pin<&mut Self>,
@@ -231,8 +233,8 @@ impl<F, R> Flight<F, R> {
             // A finished future may still hold inner capacity, such as a concurrency permit.
             this.sending.set(None);
             match protocol.receive(saved, outcome?) {
-                Ok(response) => return Poll::Ready(Ok(response)),
-                Err(reading) => *this.reading = Some(Box::new(reading)),
+                Received::Ready(response) => return Poll::Ready(Ok(response)),
+                Received::Reading(reading) => *this.reading = Some(Box::new(reading)),
             }
         }
         let Some(reading) = this.reading else { return Poll::Pending };

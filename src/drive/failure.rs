@@ -25,21 +25,27 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         failure: Failure,
     ) -> Option<Outcome<P, Req, Res, Err>> {
         let headers = outcome.as_ref().ok().and_then(P::Protocol::headers);
-        let (progress, terms) = self.parts(policy);
+        let (progress, terms) = self.progress_and_terms(policy);
         let (wait, grant) = match progress.history.after_failure(policy, &terms, failure, headers) {
             Ok(retry) => retry,
             Err(reason) => return Some(self.finish(policy, outcome, Some(reason))),
         };
         let backoff_ends = clock::after(progress.history.failed_at, wait);
         progress.backoff_ends = backoff_ends;
-        if grant == Grant::Park || grant == Grant::Wait && headers.is_none() {
-            progress.pause_for_backoff(Phase::Parked(Some(Box::new(outcome))));
-            return None;
+        let holds_response = headers.is_some();
+        match grant {
+            Grant::Wait
+                if holds_response && !self.terms_for_last_send(policy).allows(backoff_ends) =>
+            {
+                Some(self.finish(policy, outcome, Some(StopReason::Budget)))
+            }
+            Grant::Wait if holds_response => self.secure_and_let_go(policy, outcome, grant),
+            Grant::Retry => self.secure_and_let_go(policy, outcome, grant),
+            _ => {
+                self.progress(policy).pause_for_backoff(Phase::Parked(Some(Box::new(outcome))));
+                None
+            }
         }
-        if grant == Grant::Wait && !self.terms_for_last_send(policy).allows(backoff_ends) {
-            return Some(self.finish(policy, outcome, Some(StopReason::Budget)));
-        }
-        self.let_go(policy, outcome, grant)
     }
 
     /// Takes the failure of a returned response's body. Returns whether the call goes on.
@@ -48,7 +54,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         if let Some(traffic) = policy.protocol().traffic(&self.saved) {
             self.plan(policy, traffic);
         }
-        let (progress, terms) = self.parts(policy);
+        let (progress, terms) = self.progress_and_terms(policy);
         progress.is_resuming = true;
         if starts_over {
             progress.history.start_over();
@@ -69,14 +75,14 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
 
     /// Drops the outcome, once the request is sure to be sent again. So there is always an outcome
     /// to return.
-    pub(super) fn let_go(
+    pub(super) fn secure_and_let_go(
         &mut self,
         policy: &P,
         outcome: Outcome<P, Req, Res, Err>,
         grant: Grant,
     ) -> Option<Outcome<P, Req, Res, Err>> {
-        let secured = self.saved.commit();
-        let (progress, terms) = self.parts(policy);
+        let secured = self.saved.secure_body();
+        let (progress, terms) = self.progress_and_terms(policy);
         if let Err(obstacle) = secured {
             if obstacle != Obstacle::InUse || !progress.put_off(progress.history.failed_at, &terms)
             {
@@ -102,7 +108,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         outcome: Option<&Outcome<P, Req, Res, Err>>,
     ) {
         if grant == Grant::Retry {
-            self.announce_retry(policy, outcome);
+            self.start_backoff(policy, outcome);
         } else {
             self.progress(policy).pause_for_backoff(Phase::Parked(None));
         }
@@ -113,10 +119,10 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         let failed_at = self.progress(policy).history.failed_at;
         let latest = P::Protocol::cutoff(&mut self.saved)
             .and_then(|cutoff| cutoff.at.checked_sub(failed_at - cutoff.sent_at + SHORTEST_WAIT));
-        self.parts(policy).1.ending_by(latest)
+        self.progress_and_terms(policy).1.ending_by(latest)
     }
 
-    pub(super) fn announce_retry(
+    pub(super) fn start_backoff(
         &mut self,
         policy: &P,
         outcome: Option<&Outcome<P, Req, Res, Err>>,

@@ -30,8 +30,8 @@ pub(super) struct History<P: Policy> {
     free: u32,
     absorbed: u32,
     has_retried_at_once: bool,
-    /// Backoffs begun. It runs ahead of the retries when some were spent waiting for the budget.
-    backoffs: u32,
+    /// What the retry limit counts. A backoff spent waiting for the budget uses one up too.
+    retries_used: u32,
     pub(super) cause: Cause,
     has_hint: bool,
     advice: Option<Advice>,
@@ -49,7 +49,7 @@ impl<P: Policy> History<P> {
             free: 0,
             absorbed: 0,
             has_retried_at_once: false,
-            backoffs: 0,
+            retries_used: 0,
             cause: Cause::Other,
             has_hint: false,
             advice: None,
@@ -91,7 +91,9 @@ impl<P: Policy> History<P> {
         }
         match failure.barrier {
             // A last attempt's body is not recorded, but that is not why the call ends.
-            Some(StopReason::BodyTooLarge) if self.is_exhausted(policy, terms) => {}
+            Some(StopReason::BodyTooLarge) if self.is_exhausted(policy, terms) => {
+                return Err(StopReason::Attempts);
+            }
             Some(reason) => return Err(reason),
             None => {}
         }
@@ -192,7 +194,7 @@ impl<P: Policy> History<P> {
         if self.is_exhausted(policy, terms) {
             return Err(StopReason::Attempts);
         }
-        self.backoffs += 1;
+        self.retries_used += 1;
         self.decide(policy, terms, hint, headers)
     }
 
@@ -216,13 +218,13 @@ impl<P: Policy> History<P> {
     }
 
     fn is_exhausted(&self, policy: &P, terms: &Terms<'_>) -> bool {
-        self.backoffs
+        self.retries_used
             >= terms.max_retries.unwrap_or_else(|| policy.max_retries(&self.attempt(terms)))
     }
 
     /// Whether no failure of the next attempt could be retried.
     pub(super) fn is_on_last_attempt(&self, policy: &P, terms: &Terms<'_>) -> bool {
-        self.backoffs >= terms.most_retries(policy)
+        self.retries_used >= terms.most_retries(policy)
     }
 
     /// The attempts sent that were not retried for free.
@@ -292,7 +294,7 @@ impl<P: Policy> History<P> {
                 && !mem::replace(&mut self.has_retried_at_once, true)
         {
             self.free = self.free.saturating_add(1);
-            self.backoffs = self.backoffs.saturating_sub(1);
+            self.retries_used = self.retries_used.saturating_sub(1);
         } else {
             self.record_failure();
         }
@@ -312,7 +314,7 @@ impl<P: Policy> History<P> {
     }
 
     pub(super) fn note_send(&mut self, is_counted_hedge: bool) {
-        self.backoffs += u32::from(is_counted_hedge);
+        self.retries_used += u32::from(is_counted_hedge);
         if let Some(account) = &mut self.account {
             account.spend();
         }

@@ -16,7 +16,7 @@ use crate::{
 
 /// What the driver does next.
 pub(super) enum Next<O> {
-    /// Get the inner service ready, then send [`Call::request`].
+    /// Get the inner service ready, then send [`Call::begin_attempt`].
     Send,
     /// The task will be woken.
     Wait,
@@ -76,23 +76,27 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
             if progress.poll_pause(cx).is_pending() {
                 return Next::Wait;
             }
-            let ended = match mem::replace(&mut progress.phase, Phase::Due) {
-                Phase::Securing(outcome, grant) => self.let_go(policy, *outcome, grant),
+            // Each arm sets the phase that follows.
+            let ended = match mem::replace(&mut progress.phase, Phase::Sending) {
+                Phase::Securing(outcome, grant) => self.secure_and_let_go(policy, *outcome, grant),
                 Phase::Parked(outcome) => self.ask_again(policy, outcome),
                 Phase::Backoff if progress.history.is_held_back() => {
-                    let (progress, terms) = self.parts(policy);
+                    let (progress, terms) = self.progress_and_terms(policy);
                     let is_put_off = progress.put_off(progress.backoff_ends, &terms);
                     progress.phase = if is_put_off { Phase::Backoff } else { Phase::Queued };
                     None
                 }
+                // Only a paced call has to wait for its turn.
                 Phase::Backoff | Phase::Queued => {
+                    progress.phase = Phase::Queued;
                     if self.poll_turn(policy, cx).is_pending() {
-                        self.progress(policy).phase = Phase::Queued;
                         return Next::Wait;
                     }
+                    self.progress(policy).phase = Phase::Due;
                     None
                 }
                 Phase::Due | Phase::Sending | Phase::Done(_) => {
+                    progress.phase = Phase::Due;
                     progress.leftover = None;
                     return Next::Send;
                 }
@@ -109,10 +113,10 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         outcome: Option<Box<Outcome<P, Req, Res, Err>>>,
     ) -> Option<Outcome<P, Req, Res, Err>> {
         let deadline = self.terms_for_last_send(policy).deadline;
-        let (progress, terms) = self.parts(policy);
+        let (progress, terms) = self.progress_and_terms(policy);
         let terms = Terms { deadline, ..terms };
         let ends = &mut progress.backoff_ends;
-        let holds_response = matches!(outcome.as_deref(), Some(Ok(_)));
+        let holds_response = matches!(outcome.as_deref(), Some(Ok(response)) if P::Protocol::headers(response).is_some());
         let grant = progress.history.ask_again(policy, &terms, ends, holds_response);
         if matches!(grant, Grant::Park | Grant::Wait) {
             progress.pause_for_budget(Phase::Parked(outcome), grant);
@@ -120,14 +124,16 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         }
         progress.backoff_ends = Instant::now();
         match outcome {
-            Some(outcome) if grant == Grant::Retry => self.let_go(policy, *outcome, grant),
+            Some(outcome) if grant == Grant::Retry => {
+                self.secure_and_let_go(policy, *outcome, grant)
+            }
             Some(outcome) => {
                 progress.history.note_wait(progress.backoff_ends - progress.history.failed_at);
                 Some(self.finish(policy, *outcome, Some(StopReason::Budget)))
             }
             // Whatever the budget says, the caller is owed an outcome.
             None => {
-                self.announce_retry(policy, None);
+                self.start_backoff(policy, None);
                 None
             }
         }
@@ -141,10 +147,10 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         }
     }
 
-    /// The attempt to send after [`Next::Send`], and its number.
-    pub(super) fn request(&mut self, policy: &P) -> (u32, Req) {
+    /// Follows [`Next::Send`]: counts the attempt, and gives its number and its request.
+    pub(super) fn begin_attempt(&mut self, policy: &P) -> (u32, Req) {
         let is_counted_hedge = self.course.as_deref().is_some_and(Course::next_is_a_counted_hedge);
-        let (Progress { phase, history, .. }, terms) = self.parts(policy);
+        let (Progress { phase, history, .. }, terms) = self.progress_and_terms(policy);
         let counted = history.counted();
         let is_last = history.is_on_last_attempt(policy, &terms);
         history.note_send(is_counted_hedge);

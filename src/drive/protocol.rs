@@ -79,8 +79,7 @@ pub trait Wire<Req, Res, Err> {
     /// The request for attempt `number`. Of the attempts before it, `counted` were the policy's.
     fn rebuild(&self, saved: &mut Self::Saved, number: u32, counted: u32) -> Req;
 
-    /// Passes a response on, or holds it back to read its body.
-    fn receive(&self, saved: &Self::Saved, response: Res) -> Result<Self::Output, Self::Reading>;
+    fn receive(&self, saved: &Self::Saved, response: Res) -> Received<Self::Output, Self::Reading>;
 
     fn poll_read(
         &self,
@@ -175,6 +174,13 @@ pub trait Wire<Req, Res, Err> {
     fn cutoff(_saved: &mut Self::Saved) -> Option<Cutoff<'_, Self::Output>> {
         None
     }
+}
+
+/// A response that is passed on, or one that is held back to read its body.
+#[derive(Debug)]
+pub enum Received<O, R> {
+    Ready(O),
+    Reading(R),
 }
 
 /// A protocol's reading of one outcome.

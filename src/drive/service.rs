@@ -70,16 +70,16 @@ pub struct Shared<S, P> {
     pub(crate) policy: Arc<P>,
     /// Cloned on a call's first retry, so that a success clones nothing. It is never polled, so it
     /// reserves no capacity. The mutex spares `S` a `Sync` bound.
-    spare: Mutex<S>,
+    template: Mutex<S>,
 }
 
 impl<S: Clone, P> Shared<S, P> {
     fn new(service: &S, policy: Arc<P>) -> Arc<Self> {
-        Arc::new(Self { policy, spare: Mutex::new(service.clone()) })
+        Arc::new(Self { policy, template: Mutex::new(service.clone()) })
     }
 
     fn clone_service(&self) -> S {
-        lock(&self.spare).clone()
+        lock(&self.template).clone()
     }
 }
 
@@ -99,7 +99,7 @@ impl<S: Clone, P> Retry<S, P> {
         if self.calls_until_own > 0 {
             self.count_call();
         }
-        // The capacity that was reserved for a call must not wait with it.
+        // A clone is not ready, so this gives up the capacity that was reserved for a call that waits.
         let release = |inner: &mut S| *inner = inner.clone();
         RetryFuture {
             spare: Spare::new(Arc::clone(&self.shared)),
@@ -233,7 +233,8 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let mut sender = this.spare.sender();
-        this.driver.poll(&*sender.shared.policy, &mut sender, |sender| *sender.clone = None, cx)
+        let release = |sender: &mut Sender<'_, S, P>| *sender.clone = None;
+        this.driver.poll(&*sender.shared.policy, &mut sender, release, cx)
     }
 }
 

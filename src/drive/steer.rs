@@ -101,7 +101,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
             let Some(hedging) = self.hedging() else { return Poll::Pending };
             ready!(hedging.poll_due(cx));
             let is_counted = hedging.hedge.follows_a6();
-            let (progress, terms) = self.parts(policy);
+            let (progress, terms) = self.progress_and_terms(policy);
             let is_allowed = terms.allows(Instant::now())
                 && progress.history.allows_hedge(policy, &terms, is_counted)
                 && !self.lane(policy).is_some_and(|lane| lane.is_pacing());
@@ -193,6 +193,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
                 }
                 return self.end_tour(policy, leg.upstream.as_ref());
             }
+            _ if self.saved.body_has_failed() => return,
             Judgement::Transient(Failure { cause, .. }) if !cause.is_rate_limit() => *cause,
             // Such as a certificate that has expired on this replica alone.
             Judgement::Permanent => Cause::Other,

@@ -2,6 +2,8 @@
 
 use std::{any::TypeId, error::Error};
 
+use http::Uri;
+
 use crate::{decide::event::Cause, drive::protocol::Advice, replay::record::Touch};
 
 /// An error type that the layer can read. Every [`TransportError`](crate::http::TransportError) is.
@@ -14,6 +16,11 @@ pub trait Diagnose {
 
     /// `future` is the type of the inner service's future.
     fn diagnose(&self, future: TypeId) -> (Fault, Trust);
+
+    /// Whether it names a URI that `is_own`. Only asked of an error that came through middleware.
+    fn names(&self, _is_own: impl FnOnce(&Uri) -> bool) -> bool {
+        false
+    }
 }
 
 /// What a transport error comes to.

@@ -114,13 +114,13 @@ impl Outbound {
     }
 }
 
-/// Why the request must not be sent again. `is_safe` says that doing so has no second effect.
+/// Why the request must not be sent again. `may_repeat` says that doing so has no second effect.
 pub(crate) fn barrier<B: Replayable, Rest>(
     saved: &Saved<B, Rest>,
-    is_safe: bool,
+    may_repeat: bool,
     server_refuses: bool,
 ) -> Option<StopReason> {
-    if !is_safe {
+    if !may_repeat {
         return Some(StopReason::NotIdempotent);
     }
     let obstacle = saved.body.obstacle(&saved.head);

@@ -6,7 +6,11 @@ use foldhash::HashMap;
 use http::{Method, header::HOST};
 
 use super::status::StatusSet;
-use crate::{decide::schedule::Changes, destination::hedge::Hedge, replay::head::RequestHead};
+use crate::{
+    decide::{schedule::Changes, setting::InvalidSetting},
+    destination::hedge::Hedge,
+    replay::head::RequestHead,
+};
 
 /// Which requests a route is for. A part that is absent matches any.
 #[derive(Clone, Default)]
@@ -154,10 +158,14 @@ pub(crate) fn is_plain(path: &str) -> bool {
     not(any(feature = "serde", feature = "tonic")),
     expect(dead_code, reason = "for either")
 )]
-pub(crate) fn grpc_name(name: &str) -> Option<&str> {
+pub(crate) fn grpc_name(setting: &str, name: &str) -> Result<String, InvalidSetting> {
     let bare = name.strip_prefix('/').unwrap_or(name);
     let is_word = |part: &str| {
         !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
     };
-    bare.splitn(2, '/').all(is_word).then_some(bare)
+    if bare.splitn(2, '/').all(is_word) {
+        return Ok(bare.to_owned());
+    }
+    let rule = format!("must be like \"shop.Orders\" or \"shop.Orders/Get\", not {name:?}");
+    Err(InvalidSetting::new(setting, rule))
 }

@@ -21,7 +21,7 @@ use crate::{
     destination::budget::StandardBudget,
     drive::{
         driver::Driver,
-        protocol::{EndsWithTheResponse, Failure, Judgement, Wire},
+        protocol::{EndsWithTheResponse, Failure, Judgement, Received, Wire},
     },
     replay::Resendable,
 };
@@ -92,8 +92,8 @@ impl<K: Classifier<Result<Res, Err>>, Req: Clone, Res, Err> Wire<Req, Res, Err> 
     }
 
     #[inline]
-    fn receive(&self, _: &Cloned<Req>, response: Res) -> Result<Res, Infallible> {
-        Ok(response)
+    fn receive(&self, _: &Cloned<Req>, response: Res) -> Received<Res, Infallible> {
+        Received::Ready(response)
     }
 
     fn poll_read(

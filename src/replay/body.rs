@@ -100,7 +100,7 @@ impl<B: Replayable> Kept<B> {
     }
 
     /// Makes sure that the next [`open`](Self::open) gives the whole body.
-    pub(super) fn commit(&mut self, head: &RequestHead) -> Result<(), Obstacle> {
+    pub(super) fn secure(&mut self, head: &RequestHead) -> Result<(), Obstacle> {
         let Self::Stream(recording, _) = self else { return Ok(()) };
         let Some(reopen) = head.extensions().get::<Reopen<B>>() else {
             return recording.rewind(B::can_be_cut_off());

@@ -53,11 +53,16 @@ pub trait Resendable {
         true
     }
 
+    /// Whether the body's own source has failed, which is no server's fault.
+    fn body_has_failed(&self) -> bool {
+        false
+    }
+
     /// Notes that the inner service has taken an attempt's request.
     fn handed_over(&mut self) {}
 
     /// Makes sure that the next attempt gets the whole body, and takes it from earlier ones.
-    fn commit(&mut self) -> Result<(), Obstacle> {
+    fn secure_body(&mut self) -> Result<(), Obstacle> {
         Ok(())
     }
 
@@ -79,6 +84,10 @@ impl<B: Replayable, Rest> Resendable for Saved<B, Rest> {
         !matches!(self.body, Kept::Single(_))
     }
 
+    fn body_has_failed(&self) -> bool {
+        self.body.obstacle(&self.head) == Some(Obstacle::Failed)
+    }
+
     #[inline]
     fn handed_over(&mut self) {
         if let Kept::Stream(recording, _) = &mut self.body {
@@ -86,10 +95,10 @@ impl<B: Replayable, Rest> Resendable for Saved<B, Rest> {
         }
     }
 
-    fn commit(&mut self) -> Result<(), Obstacle> {
+    fn secure_body(&mut self) -> Result<(), Obstacle> {
         // In an outage, a great many calls wait at once.
         self.head.shrink();
-        self.body.commit(&self.head)
+        self.body.secure(&self.head)
     }
 
     fn share(&mut self) -> Result<(), Obstacle> {

@@ -148,17 +148,17 @@ impl HttpRequest for Request {
     }
 }
 
-/// An extension: this error response came from a client that follows no redirects.
+/// An extension: this response came from a client that follows no redirects.
 #[derive(Clone, Copy)]
 pub(super) struct Direct;
 
 impl Direct {
     #[cfg_attr(not(feature = "reqwest-middleware"), expect(dead_code, reason = "only it can know"))]
-    pub(super) fn mark(mut response: Response) -> Response {
-        if !response.status().is_success() {
+    /// A success is spared the allocation, unless a classifier may find fault with it.
+    pub(super) fn mark(response: &mut Response, is_classified: bool) {
+        if is_classified || !response.status().is_success() {
             response.extensions_mut().insert(Self);
         }
-        response
     }
 }
 
@@ -187,9 +187,13 @@ impl HttpResponse for Response {
         if self.extensions().get::<Direct>().is_some() {
             return false;
         }
-        // As `Uri`s they compare without the fragment, which reqwest drops.
-        !self.url().as_str().parse::<Uri>().is_ok_and(|uri| is_own(&uri))
+        !as_uri(self.url()).is_some_and(|uri| is_own(&uri))
     }
+}
+
+/// As `Uri`s, two URLs compare without the fragment, which reqwest drops.
+pub(super) fn as_uri(url: &Url) -> Option<Uri> {
+    url.as_str().parse().ok()
 }
 
 impl Inspectable for Response {

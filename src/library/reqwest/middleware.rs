@@ -8,13 +8,13 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use http::{Extensions, HeaderMap};
+use http::{Extensions, HeaderMap, Uri};
 use reqwest::{Body, Request, Response};
 use reqwest_middleware::{Error, Middleware, Next};
 use tower::service_fn;
 
 use super::{
-    message::{Direct, Skeleton, rebuild, save},
+    message::{Direct, Skeleton, as_uri, rebuild, save},
     watch::Delivery,
 };
 use crate::{
@@ -116,7 +116,9 @@ where
     let outgoing = Outgoing(Box::new(request), extensions.clone());
     Box::pin(async move {
         let shared = Mutex::new(extensions);
-        let mut service = service_fn(|outgoing| send(&next, &shared, outgoing, is_watched));
+        let is_classified = policy.protocol().rules.classifier.is_some();
+        let mut service =
+            service_fn(|outgoing| send(&next, &shared, outgoing, is_watched, is_classified));
         let mut driver = pin!(Driver::start(policy, outgoing, &mut service, |_| ()));
         let outcome = poll_fn(|cx| driver.as_mut().poll(policy, &mut service, |_| (), cx)).await;
         let (saved, deadline) = driver.saved();
@@ -131,6 +133,7 @@ fn send<'a>(
     shared: &'a Mutex<&mut Extensions>,
     Outgoing(request, original): Outgoing,
     is_watched: bool,
+    is_classified: bool,
 ) -> impl Future<Output = Result<Response, Box<AttemptError>>> + Send {
     let next = next.clone();
     let mut loan = Loan::take(shared);
@@ -150,7 +153,9 @@ fn send<'a>(
             Some(Delivery::Unprocessed) => Stack::Watched,
             Some(Delivery::MayBeProcessed) | None => Stack::Foreign,
         };
-        outcome.map(Direct::mark).map_err(|error| Box::new(AttemptError { error, stack }))
+        let mut response = outcome.map_err(|error| Box::new(AttemptError { error, stack }))?;
+        Direct::mark(&mut response, is_classified);
+        Ok(response)
     }
 }
 
@@ -230,5 +235,9 @@ impl Diagnose for Box<AttemptError> {
 
     fn diagnose(&self, _: TypeId) -> (Fault, Trust) {
         diagnose(&self.error, self.stack)
+    }
+
+    fn names(&self, is_own: impl FnOnce(&Uri) -> bool) -> bool {
+        self.error.url().and_then(as_uri).is_some_and(|uri| is_own(&uri))
     }
 }

@@ -3,7 +3,7 @@
 use std::{error, fmt, mem, sync::Mutex};
 
 use http::{
-    Extensions, HeaderName, HeaderValue, Uri,
+    Extensions, HeaderName, HeaderValue,
     header::{AUTHORIZATION, COOKIE, LOCATION, PROXY_AUTHORIZATION, WWW_AUTHENTICATE},
 };
 use reqwest::{Body, Client, Request, Response, Url};
@@ -15,7 +15,7 @@ use tower_http::follow_redirect::{
 };
 
 use super::{
-    message::{copy, share},
+    message::{as_uri, copy, share},
     middleware::Loan,
 };
 
@@ -45,7 +45,7 @@ impl Middleware for Redirects {
         next: Next<'_>,
     ) -> Result<Response> {
         // reqwest has an error of its own for a URL that is no URI.
-        let Ok(uri) = request.url().as_str().parse::<Uri>() else {
+        let Some(uri) = as_uri(request.url()) else {
             return next.run(request, extensions).await;
         };
         let mut body = request.body_mut().take().unwrap_or_default();

@@ -7,10 +7,12 @@ use std::{
 };
 
 use bytes::Bytes;
+use http::Uri;
 use http_body::{Frame, SizeHint};
 use reqwest::{Body, Response};
 use tower::BoxError;
 
+use super::message::as_uri;
 use crate::{
     lock,
     protocol::http::{
@@ -31,10 +33,8 @@ impl Resumable for Response {
         Self::join(parts, Body::wrap(Locked(Mutex::new(wrap(body)))))
     }
 
-    /// An `ETag` tells versions of one resource apart, but not two resources. The query is left
-    /// out, because a signed URL has a new one each time.
-    fn place(&self) -> Option<String> {
-        Some(format!("{}{}", self.url().authority(), self.url().path()))
+    fn uri(&self) -> Option<Uri> {
+        as_uri(self.url())
     }
 }
 

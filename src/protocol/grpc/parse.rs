@@ -10,7 +10,12 @@ use super::{
     service_config::{Retries, ServiceConfig},
 };
 use crate::{
-    decide::{backoff::Exponential, setting::InvalidSetting, standard::RetryPolicy, trace},
+    decide::{
+        backoff::Exponential,
+        setting::{InvalidSetting, above_zero},
+        standard::RetryPolicy,
+        trace,
+    },
     destination::throttle::Throttle,
     document::{
         node::{Checked, Node},
@@ -144,7 +149,7 @@ fn attempts(node: &Node<'_>) -> Checked<u32> {
 }
 
 fn backoff(node: &Node<'_>) -> Checked<Duration> {
-    Some(duration(node)?).filter(|wait| !wait.is_zero()).ok_or_else(|| node.must_be("above 0s"))
+    above_zero(&node.to_string(), duration(node)?)
 }
 
 /// Protobuf's form of a duration, which is not the form of a `RetryConfig`.

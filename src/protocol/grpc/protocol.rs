@@ -30,7 +30,7 @@ use crate::{
         schedule::Hint,
     },
     destination::{Traffic, hedge::Hedge, pacer::Limit},
-    drive::protocol::{Cutoff, EndsWithTheResponse, Judgement, Terms, Wire},
+    drive::protocol::{Cutoff, EndsWithTheResponse, Judgement, Received, Terms, Wire},
     protocol::{fault::Diagnose, outbound::Outbound},
     replay::{Saved, body::Replayable},
 };
@@ -110,8 +110,8 @@ where
         &self,
         _: &SavedCall<B>,
         response: Response<R>,
-    ) -> Result<Response<Body>, Infallible> {
-        Ok(response.map(Body::new))
+    ) -> Received<Response<Body>, Infallible> {
+        Received::Ready(response.map(Body::new))
     }
 
     fn poll_read(

@@ -107,12 +107,12 @@ impl GrpcRules {
         {
             return Judgement::Answer(Signal::Failure);
         }
-        let is_safe = is_refused || is_allowed;
-        if !is_safe && !is_transient {
+        let may_repeat = is_refused || is_allowed;
+        if !may_repeat && !is_transient {
             return Judgement::Answer(Signal::Rejection);
         }
         let hint = verdict.hint().or_else(|| hint(metadata));
-        let barrier = barrier(saved, is_safe, is_refused);
+        let barrier = barrier(saved, may_repeat, is_refused);
         Judgement::Transient(Failure::new(Cause::GrpcCode(code as u8), hint, barrier))
     }
 
@@ -135,10 +135,10 @@ impl GrpcRules {
             || fault == Fault::Timeout
             || or_default(self.set_codes(outbound, head)).contains(code);
         let proof = outbound.assurances.proof((fault, trust), saved.body.touch());
-        let is_safe =
+        let may_repeat =
             proof.is_ok() || self.licence(outbound, head).allows(code, is_transient, verdict);
         let cause = match fault {
-            Fault::Reset(_) if !is_safe && !is_transient => return Judgement::Permanent,
+            Fault::Reset(_) if !may_repeat && !is_transient => return Judgement::Permanent,
             Fault::Reset(_) => Cause::GrpcCode(code as u8),
             _ => fault.cause(),
         };
@@ -150,8 +150,8 @@ impl GrpcRules {
             Fault::Connect => Remedy::Backoff,
             _ => Remedy::Transparent,
         };
-        let barrier = barrier(saved, is_safe, false);
-        let advice = proof.err().flatten().filter(|_| !is_safe);
+        let barrier = barrier(saved, may_repeat, false);
+        let advice = proof.err().flatten().filter(|_| !may_repeat);
         Judgement::Transient(Failure { cause, hint: verdict.hint(), remedy, barrier, advice })
     }
 

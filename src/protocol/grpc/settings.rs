@@ -6,11 +6,7 @@ use tonic::Code;
 
 use super::{exchange::Exchange, protocol::Grpc};
 use crate::{
-    decide::{
-        classifier::Classifier,
-        setting::{InvalidSetting, or_panic},
-        standard::RetryPolicy,
-    },
+    decide::{classifier::Classifier, setting::or_panic, standard::RetryPolicy},
     destination::budget::StandardBudget,
     protocol::{outbound::outbound_settings, routes::grpc_name},
 };
@@ -31,7 +27,10 @@ impl RetryPolicy<Grpc> {
     #[track_caller]
     pub fn idempotent_methods(mut self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
         for name in names {
-            self.protocol.rules.idempotent.insert(or_panic(checked_name(name.as_ref())), ());
+            self.protocol
+                .rules
+                .idempotent
+                .insert(or_panic(grpc_name("idempotent_methods", name.as_ref())), ());
         }
         self
     }
@@ -67,14 +66,4 @@ impl RetryPolicy<Grpc> {
         self.protocol.rules.classifier = Some(Arc::new(classifier));
         self
     }
-}
-
-fn checked_name(name: &str) -> Result<String, InvalidSetting> {
-    if let Some(bare) = grpc_name(name) {
-        return Ok(bare.to_owned());
-    }
-    Err(InvalidSetting::new(
-        "idempotent_methods",
-        format!("must be like \"shop.Orders\" or \"shop.Orders/Get\", not {name:?}"),
-    ))
 }

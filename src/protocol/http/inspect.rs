@@ -14,7 +14,7 @@ use super::{
     exchange::{HttpResponse, has_type},
     peek::{Bounds, Peek},
 };
-use crate::{protocol::status::StatusSet, replay::body::Replayable};
+use crate::{drive::protocol::Received, protocol::status::StatusSet, replay::body::Replayable};
 
 /// Marks an [`Http`](crate::http::Http) protocol that decides without reading response bodies.
 #[derive(Clone, Copy, Debug)]
@@ -111,7 +111,7 @@ pub trait BodyMode<Res> {
     fn receive(
         response: Res,
         plan: impl FnOnce(StatusCode, &HeaderMap) -> Option<Plan>,
-    ) -> Result<Self::Response, Self::Reading>;
+    ) -> Received<Self::Response, Self::Reading>;
     fn poll_read(
         reading: &mut Self::Reading,
         is_decided: impl Fn(&Parts, &[u8]) -> bool,
@@ -128,8 +128,8 @@ impl<Res: HttpResponse> BodyMode<Res> for Unread {
     fn receive(
         response: Res,
         _: impl FnOnce(StatusCode, &HeaderMap) -> Option<Plan>,
-    ) -> Result<Res, Infallible> {
-        Ok(response)
+    ) -> Received<Res, Infallible> {
+        Received::Ready(response)
     }
 
     fn poll_read(
@@ -160,12 +160,12 @@ impl<Res: Inspectable> BodyMode<Res> for Inspect {
     fn receive(
         response: Res,
         plan: impl FnOnce(StatusCode, &HeaderMap) -> Option<Plan>,
-    ) -> Result<Res::Output, Reading<Res::Peekable>> {
+    ) -> Received<Res::Output, Reading<Res::Peekable>> {
         let Some(plan) = plan(response.status(), response.headers()) else {
-            return Ok(response.pass());
+            return Received::Ready(response.pass());
         };
         let (parts, body) = response.split();
-        Err(Reading { parts: Some(parts), peek: Peek::new(body, plan.bounds), plan })
+        Received::Reading(Reading { parts: Some(parts), peek: Peek::new(body, plan.bounds), plan })
     }
 
     fn poll_read(

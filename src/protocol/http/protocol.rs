@@ -20,7 +20,7 @@ use super::{
 use crate::{
     decide::{classifier::Verdict, event::RetryReport},
     destination::{Traffic, hedge::Hedge, pacer::Limit},
-    drive::protocol::{EndsWithTheResponse, Judgement, Terms, Wire},
+    drive::protocol::{EndsWithTheResponse, Judgement, Received, Terms, Wire},
     protocol::{fault::Diagnose, outbound::Outbound},
     replay::{HttpRequest, Origin, SavedOf, head::RequestHead},
 };
@@ -93,7 +93,7 @@ where
     }
 
     #[inline]
-    fn receive(&self, saved: &SavedOf<Req>, response: Res) -> Result<M::Response, M::Reading> {
+    fn receive(&self, saved: &SavedOf<Req>, response: Res) -> Received<M::Response, M::Reading> {
         // Only a response that would be kept, to a request that could be repeated, is read whole.
         let could_retry_body = |status| {
             !self.rules.retries(&self.outbound, &saved.head, status)

@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Method, header::UPGRADE};
+use http::{Method, Uri, header::UPGRADE};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use tower::BoxError;
@@ -30,7 +30,10 @@ use crate::{
         standard::RetryPolicy,
     },
     drive::driver::{Driver, DriverOf},
-    protocol::fault::{Diagnose, Fault, Stack, Trust},
+    protocol::{
+        fault::{Diagnose, Fault, Stack, Trust},
+        outbound::Outbound,
+    },
     replay::{HttpRequest, SavedOf},
 };
 
@@ -55,10 +58,20 @@ pub trait Resumable: HttpResponse<Body: Body<Data = Bytes, Error: Into<BoxError>
     fn pass(self) -> Self::Resumed;
     fn wrap(self, wrap: impl FnOnce(Self::Body) -> ResumingBody) -> Self::Resumed;
 
-    /// Its origin and path, if a redirect may have chosen them.
-    fn place(&self) -> Option<String> {
+    /// Where it came from, if a redirect may have chosen that.
+    fn uri(&self) -> Option<Uri> {
         None
     }
+}
+
+/// An `ETag` tells versions of one resource apart, but not two resources. The upstreams count as one
+/// origin, and the query is left out, because a signed URL has a new one each time.
+fn place(outbound: &Outbound, response: &impl Resumable) -> Option<String> {
+    let uri = response.uri()?;
+    if outbound.traffic.upstreams.as_ref().is_some_and(|upstreams| upstreams.contains(&uri)) {
+        return Some(uri.path().to_owned());
+    }
+    Some(format!("{}://{}{}", uri.scheme()?, uri.authority()?, uri.path()))
 }
 
 /// What a call that has ended leaves to its response's body.
@@ -88,8 +101,9 @@ where
         && Download::is_likely(response.headers())
         && head.header(UPGRADE).is_none()
         && http.rules.is_idempotent(&http.outbound, head);
-    let download =
-        is_download.then(|| Download::new(response.status(), response.headers(), response.place()));
+    let download = is_download.then(|| {
+        Download::new(response.status(), response.headers(), place(&http.outbound, &response))
+    });
     let Some((download, saved)) =
         download.flatten().and_then(|download| Some((download, saved.take_if_bodiless()?)))
     else {
@@ -240,7 +254,8 @@ where
             self.stage = Stage::Failing;
             return Poll::Ready(());
         };
-        match self.download.continue_with(response.status(), response.headers(), response.place()) {
+        let place = place(&self.policy.protocol.outbound, &response);
+        match self.download.continue_with(response.status(), response.headers(), place) {
             Ok(()) if self.download.would_reread_too_much() => {
                 self.give_up(StopReason::RereadLimit)
             }

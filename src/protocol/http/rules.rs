@@ -23,7 +23,7 @@ use crate::{
     destination::{Quota, pacer::Limit},
     drive::protocol::{Failure, Judgement, Remedy},
     protocol::{
-        fault::{Diagnose, Fault},
+        fault::{Diagnose, Fault, Stack},
         outbound::{Outbound, barrier},
         routes::is_plain,
         status::StatusSet,
@@ -41,8 +41,10 @@ type HttpClassifier = dyn for<'a> Classifier<Exchange<'a>> + Send + Sync;
 pub(crate) struct HttpRules {
     pub(crate) statuses: StatusSet,
     pub(crate) any_method_statuses: StatusSet,
+    /// Not retried even where they stand for a status that is.
+    pub(super) never: StatusSet,
     pub(crate) trusts_keys: bool,
-    pub(super) classifier: Option<Arc<HttpClassifier>>,
+    pub(crate) classifier: Option<Arc<HttpClassifier>>,
     pub(super) idempotent_when: Vec<Arc<Predicate>>,
     pub(super) obeys_hints: bool,
 }
@@ -52,6 +54,7 @@ impl Default for HttpRules {
         Self {
             statuses: StatusSet::new("statuses", TRANSIENT),
             any_method_statuses: StatusSet::default(),
+            never: StatusSet::default(),
             trusts_keys: false,
             classifier: None,
             idempotent_when: Vec::new(),
@@ -149,6 +152,11 @@ impl HttpRules {
     ) -> bool {
         match response.status() {
             status if self.retries(outbound, head, status) => true,
+            status @ (StatusCode::CONFLICT | StatusCode::FORBIDDEN)
+                if self.never.contains(status) =>
+            {
+                false
+            }
             // The key's first attempt is still running.
             StatusCode::CONFLICT => head.attempt() > 1 && self.has_trusted_key(head),
             // GitHub's way to say 429.
@@ -194,8 +202,8 @@ impl HttpRules {
         let hints = self.obeys_hints.then(|| response.headers());
         let hint =
             verdict.hint().or_else(|| hint::wait(response.status(), hints?).map(Hint::AtLeast));
-        let is_safe = is_unprocessed || self.is_idempotent(outbound, &saved.head);
-        let barrier = barrier(saved, is_safe, hints.is_some_and(hint::refuses_retry));
+        let may_repeat = is_unprocessed || self.is_idempotent(outbound, &saved.head);
+        let barrier = barrier(saved, may_repeat, hints.is_some_and(hint::refuses_retry));
         Judgement::Transient(Failure::new(cause, hint, barrier))
     }
 
@@ -208,17 +216,22 @@ impl HttpRules {
         future: TypeId,
     ) -> Judgement {
         let head = &saved.head;
-        let (fault, trust) = match error.diagnose(future) {
-            (Fault::Connect, trust) if has_foreign_scheme(head) => (Fault::Permanent, trust),
-            diagnosis => diagnosis,
-        };
+        let (mut fault, mut trust) = error.diagnose(future);
+        if fault == Fault::Connect && has_foreign_scheme(head) {
+            fault = Fault::Permanent;
+        }
+        // A middleware may pass on the error of a request that it has made after this one.
+        if trust.stack == Stack::Middleware && !error.names(|uri| outbound.may_have_sent(head, uri))
+        {
+            trust.stack = Stack::Unknown;
+        }
         let verdict =
             self.classify(|| Exchange { request: head, outcome: Err(error.shown()), body: None });
         if verdict == Verdict::Accept || verdict == Verdict::Standard && fault == Fault::Permanent {
             return Judgement::Permanent;
         }
         let proof = outbound.assurances.proof((fault, trust), saved.body.touch());
-        let is_safe = verdict == Verdict::RetryAnyMethod
+        let may_repeat = verdict == Verdict::RetryAnyMethod
             || proof.is_ok()
             || self.is_idempotent(outbound, head);
         let is_turned_away = verdict.hint().is_none() && fault.is_turned_away();
@@ -226,8 +239,8 @@ impl HttpRules {
             cause: fault.cause(),
             hint: verdict.hint(),
             remedy: if is_turned_away { Remedy::AtOnce } else { Remedy::Backoff },
-            barrier: barrier(saved, is_safe, false),
-            advice: proof.err().flatten().filter(|_| !is_safe),
+            barrier: barrier(saved, may_repeat, false),
+            advice: proof.err().flatten().filter(|_| !may_repeat),
         })
     }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     decide::{
         classifier::{Classifier, Verdict},
-        setting::InvalidSetting,
+        setting::{InvalidSetting, above_zero, or_panic},
         standard::RetryPolicy,
     },
     destination::{
@@ -57,6 +57,7 @@ impl<M, R> RetryPolicy<Http<M, R>> {
     #[track_caller]
     pub fn never_retry_on(mut self, statuses: impl IntoIterator<Item: IntoStatus>) -> Self {
         let statuses = StatusSet::new("never_retry_on", statuses);
+        self.protocol.rules.never.add(statuses);
         self.protocol.rules.statuses.remove(statuses);
         self.protocol.rules.any_method_statuses.remove(statuses);
         self
@@ -246,8 +247,12 @@ impl<M, R> RetryPolicy<Http<M, R>> {
 
     /// Sets how long a download may be silent, while the caller waits for bytes, before
     /// [`resume_downloads`](Self::resume_downloads) takes it for broken. Default: 30 s.
+    ///
+    /// # Panics
+    /// If `timeout` is zero.
+    #[track_caller]
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
-        self.protocol.downloads.stall_timeout = timeout;
+        self.protocol.downloads.stall_timeout = or_panic(above_zero("stall_timeout", timeout));
         self
     }
 
