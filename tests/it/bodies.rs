@@ -574,3 +574,17 @@ async fn a_wrapped_empty_body_is_still_sent_as_no_body() {
         answer.send(status).unwrap();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reopened_body_ends_the_old_attempts_in_an_error() {
+    let bodies = Shared::new();
+    let server = service_fn(async |request: Request<Body>| {
+        let status = if bodies.push(request.into_body()) == 1 { 503 } else { 200 };
+        Response::builder().status(status).body(String::new()).map_err(BoxError::from)
+    });
+    let (body, reopen) = Reopen::open(|| Ok(chunks(["or", "der"]))).unwrap();
+    retry(exact(), &server).oneshot(with(request("PUT", body), reopen)).await.unwrap();
+    let [old, new] = <[Body; 2]>::try_from(bodies.take()).unwrap();
+    old.collect().await.unwrap_err();
+    assert_eq!(text(new).await, "order");
+}

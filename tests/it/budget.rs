@@ -460,3 +460,24 @@ async fn a_rate_limit_that_names_its_end_is_waited_for_however_old_it_is() {
         assert!(attempts.contains(&report(&service.oneshot(get()).await.unwrap()).0));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_last_chance_is_granted_only_while_the_failures_are_young() {
+    for (age, is_limited, expected) in
+        [(500, false, Grant::Retry), (700, false, Grant::Refuse), (700, true, Grant::Retry)]
+    {
+        let (_, budget) = drained();
+        for _ in 0..age / 100 {
+            sleep(ms(100)).await;
+            budget.ask("server", Claim::new(1));
+        }
+        // A rate limit that lets one call through starts a new run of failures.
+        budget.record("server", 1, Signal::Success);
+        let mut claim = Claim::new(1);
+        claim.rate_limited = is_limited;
+        assert_eq!(budget.ask("server", claim), Grant::Retry);
+        claim.is_waiting = true;
+        claim.last_chance = true;
+        assert_eq!(budget.ask("server", claim), expected, "{age} ms");
+    }
+}

@@ -369,6 +369,74 @@ async fn dropping_the_body_stops_everything() {
     assert_eq!((requests.len(), tasks), (1, 0));
 }
 
+#[tokio::test]
+async fn reqwest_gets_the_rest_from_another_upstream() {
+    let (origin, requests) = origin(Kind::StrongTag, 100, &[cut(60), WHOLE]);
+    let replicas = [Port::new().serve(origin.clone()).url, Port::new().serve(origin).url];
+    let client = RetryMiddleware::client(plain(), resuming().upstreams(replicas).unwrap());
+    let response = client.build().unwrap().get("http://files.example/").send().await.unwrap();
+    assert_eq!(response.bytes().await.unwrap(), file(0, 100));
+    assert_eq!(ranges(&requests), ["", "bytes=60-"]);
+    let hosts = requests.map(|headers| headers["host"].clone());
+    assert_ne!(hosts[0], hosts[1]);
+}
+
+fn first_half(etag: &str) -> Reply {
+    let head = status(200).header("etag", etag).header("content-length", "8");
+    head.body(|| frames([data("half"), Err("lost".into())]))
+}
+
+/// How a download ends after these replies, and its events.
+async fn ending(replies: Vec<Reply>) -> (String, Vec<Action>) {
+    let actions = Shared::new();
+    let log = actions.clone();
+    let policy = resuming().on_event(move |event| _ = log.push(event.action));
+    let response = retry(policy, &script(replies)).oneshot(get()).await.unwrap();
+    let (bytes, error) = read(response.into_body()).await;
+    (String::from_utf8(bytes).unwrap() + &error.unwrap_or_default(), actions.take())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_head_that_does_not_fit_is_never_joined_on() {
+    let whole = |etag| status(200).header("etag", etag).header("content-length", "8");
+    let part = |etag, range| {
+        let head = status(206).header("etag", etag).header("content-range", range);
+        head.header("content-length", "4").text("time")
+    };
+    let resume = Action::Resume(ms(100));
+    let changed = Action::GiveUp(StopReason::ResourceChanged);
+    for (etag, later, text, actions) in [
+        ("\"1\"", part("\"1\"", "bytes 4-7/8"), "halftime", &[resume][..]),
+        ("\"1\"", part("\"2\"", "bytes 4-7/8"), "halflost", &[resume, changed]),
+        ("\"1\"", status(404), "halflost", &[resume, changed]),
+        (
+            "\"1\"",
+            part("\"1\"", "bytes 9-4/8"),
+            "halflost",
+            &[resume, Action::Resume(ms(200)), changed],
+        ),
+        // The bytes that have been delivered are the same.
+        ("W/\"1\"", whole("W/\"2\"").text("halfway!"), "halflost", &[resume, changed]),
+    ] {
+        assert_eq!(ending(vec![first_half(etag), later]).await, (text.into(), actions.into()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resume_obeys_hints_and_gives_up_once() {
+    let busy = status(503).header("retry-after", "2");
+    let (text, actions) = ending(vec![first_half("\"1\""), busy]).await;
+    let resumes = [100, 2200, 2400].map(|millis| Action::Resume(ms(millis)));
+    assert_eq!(text, "halflost");
+    assert_eq!(actions, [&resumes[..], &[Action::GiveUp(StopReason::Attempts)]].concat());
+}
+
+#[test]
+fn a_stall_timeout_of_zero_is_a_mistake() {
+    let message = panic_message(|| _ = resuming().stall_timeout(secs(0)));
+    assert_eq!(message, "invalid stall_timeout: must be above 0s");
+}
+
 fn turn() -> impl Strategy<Value = Turn> {
     use Ranges::*;
     let lies = [

@@ -12,7 +12,7 @@ use tonic::{Code, Status, service::InterceptorLayer, transport::Endpoint};
 use tonic_types::{ErrorDetails, StatusExt};
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_again::{
-    RetryLayer, RetryPolicy, StopReason,
+    Action, Cause, RetryLayer, RetryPolicy, StopReason, Verdict,
     grpc::{Exchange, ServiceConfig},
 };
 use tower_http::trace::TraceLayer;
@@ -302,4 +302,44 @@ async fn hedges_that_wait_for_a_connection_spend_no_attempt_and_no_token() {
     replies.extend([code(Code::Unavailable), code(Code::Ok)]);
     let response = retry(config, &script(replies)).oneshot(call("/s/m")).await.unwrap();
     assert_eq!(response.headers()["grpc-status"], "0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_classifier_can_accept_a_failure_and_an_unknown_error_is_permanent() {
+    let accepting = || idempotent().classify(|_: &Exchange| Verdict::Accept);
+    for (policy, first, expected) in [
+        (accepting(), code(Code::Unavailable), 1),
+        (accepting(), reset(), 1),
+        (idempotent(), reset(), 2),
+        (idempotent().codes([Code::Unknown]), error(|| "unknown".into()), 1),
+    ] {
+        assert_eq!(attempts(policy, call("/s/m"), first).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_reset_is_reported_by_its_code_and_only_if_it_is_transient() {
+    let internal = Cause::GrpcCode(Code::Internal as u8);
+    for (policy, expected) in [
+        (idempotent(), None),
+        (idempotent().codes([Code::Internal]), Some(Action::Retry(ms(5)))),
+        (
+            RetryPolicy::grpc().codes([Code::Internal]),
+            Some(Action::GiveUp(StopReason::NotIdempotent)),
+        ),
+    ] {
+        let (policy, events) = watched(quick(policy));
+        let channel = channel_to(&resetting(Reason::INTERNAL_ERROR, 1).0.url);
+        let _ = OrdersClient::new(retry(policy, &channel)).list(String::new()).await;
+        assert_eq!(events.take().pop(), expected.map(|action| (1, internal, action)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_entry_with_no_policy_leaves_a_declared_method_idempotent() {
+    let config = load(json!({ "methodConfig": [{ "name": [{}], "timeout": "5s" }] }));
+    let server = script([code(Code::Unavailable), code(Code::Ok)]);
+    let config = config.customize(|policy| policy.assume_idempotent());
+    retry(config, &server).oneshot(call("/s/m")).await.unwrap();
+    assert_eq!(server.attempts(), 2);
 }

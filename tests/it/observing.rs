@@ -194,3 +194,16 @@ async fn a_service_configs_limit_on_messages_is_not_ignored_in_silence() {
         logged("loading", async { tower_again::grpc::ServiceConfig::from_json(json).unwrap() });
     assert!(lines.await.concat().contains("set max_encoding_message_size"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_permanent_error_is_an_event_only_after_a_retry_or_a_hedge() {
+    let unknown = error(|| "unknown".into());
+    let (policy, events) = watched(crate::pacing::held(exact()).await);
+    retry(policy, &script([unknown.clone()])).oneshot(get()).await.unwrap_err();
+    assert_eq!(events.map(|(.., action)| *action), [Action::Pace(secs(10))]);
+
+    let (policy, events) = watched(exact().hedge_after(ms(5)));
+    retry(policy, &script([unknown.after(secs(1))])).oneshot(get()).await.unwrap_err();
+    let expected = [Action::Hedge, Action::GiveUp(StopReason::Permanent)];
+    assert_eq!(events.map(|(.., action)| *action), expected);
+}

@@ -56,14 +56,14 @@ fn count(admitted: &Shared<bool>, wanted: bool) -> usize {
 }
 
 /// An answer that leaves this much of a quota, which is reset in 10 s.
-fn leaving(remaining: u32) -> Reply {
+pub fn leaving(remaining: u32) -> Reply {
     status(200)
         .header("x-ratelimit-remaining", remaining.to_string())
         .header("x-ratelimit-reset", "10")
 }
 
 /// A policy whose destination is held for the next 10 s.
-async fn held(policy: RetryPolicy<Http>) -> RetryPolicy<Http> {
+pub async fn held(policy: RetryPolicy<Http>) -> RetryPolicy<Http> {
     let policy = policy.paced();
     retry(policy.clone(), &script([leaving(0)])).oneshot(get()).await.unwrap();
     policy

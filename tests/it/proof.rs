@@ -286,17 +286,15 @@ async fn a_cancelled_request_is_proof_only_if_its_body_was_never_asked_for_its_s
         });
         let endpoint = tonic::transport::Endpoint::from_static("http://server");
         let policy = RetryPolicy::grpc();
-        if hides_sizes {
-            let polls_unasked = service_fn(|mut request: Request<Body>| {
-                let _ = Pin::new(&mut request.body_mut().frame())
-                    .poll(&mut Context::from_waker(Waker::noop()));
-                ready(Ok::<_, BoxError>(http::Response::new(String::new())))
-            });
-            retry(policy.clone(), &polls_unasked)
-                .oneshot(request("POST", Body::from("x")))
-                .await
-                .unwrap();
-        }
+        let polls = service_fn(|mut request: Request<Body>| {
+            if !hides_sizes {
+                http_body::Body::size_hint(request.body());
+            }
+            let _ = Pin::new(&mut request.body_mut().frame())
+                .poll(&mut Context::from_waker(Waker::noop()));
+            ready(Ok::<_, BoxError>(http::Response::new(String::new())))
+        });
+        retry(policy.clone(), &polls).oneshot(request("POST", Body::from("x"))).await.unwrap();
         let mut orders =
             OrdersClient::new(retry(policy, &endpoint.connect_with_connector_lazy(connector)));
         let outcome = orders.list(String::new()).await;

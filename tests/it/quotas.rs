@@ -74,6 +74,7 @@ async fn a_403_with_nothing_remaining_is_like_a_429() {
         (exact(), "GET", "7", &[]),
         (exact().ignore_hints(), "GET", "0", &[]),
         (exact().never_retry_on([429]), "GET", "0", &[]),
+        (exact().never_retry_on([403]), "GET", "0", &[]),
         (exact().retry_any_method_on([429]), "POST", "0", &[]),
         (exact().retry_any_method_on([403]), "POST", "0", &[3100]),
     ] {

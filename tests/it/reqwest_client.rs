@@ -7,8 +7,8 @@ use http::{Extensions, Method};
 use reqwest::{Client, Request, Response, multipart, redirect};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Next};
 use tower_again::{
-    Action, Cause, RetryMiddleware, RetryPolicy, RetryReport, StopReason,
-    http::{AttemptNumber, Http, Overrides, Reopen},
+    Action, Cause, RetryMiddleware, RetryPolicy, RetryReport, StopReason, Verdict,
+    http::{AttemptNumber, Exchange, Http, Overrides, Reopen},
 };
 
 use crate::{
@@ -319,4 +319,46 @@ async fn a_discarded_response_does_not_keep_its_connection_for_the_wait() {
     tokio::spawn(client.get(&server.url).send());
     sender.closed().await;
     assert_eq!(events.len(), 1, "a page that never ends is dropped during the wait");
+}
+
+#[tokio::test]
+async fn an_error_of_another_url_is_no_proof_even_if_a_middleware_passes_it_on_as_it_is() {
+    fn audit<'a>(request: Request, extensions: &'a mut Extensions, next: Next<'a>) -> Outcome<'a> {
+        Box::pin(async move {
+            next.run(request, extensions).await?;
+            let closed = Port::new();
+            Ok(plain().build()?.get(closed.url()).send().await?)
+        })
+    }
+    let script = statuses([200]);
+    let client = builder(exact().redirects_are_off()).with(audit).build();
+    client.post(serve(&script).url).body("order").send().await.unwrap_err();
+    assert_eq!(script.attempts(), 1);
+}
+
+#[tokio::test]
+async fn a_classifiers_word_holds_for_a_200_whose_url_a_middleware_has_signed() {
+    fn sign<'a>(
+        mut request: Request,
+        extensions: &'a mut Extensions,
+        next: Next<'a>,
+    ) -> Outcome<'a> {
+        request.url_mut().set_query(Some("signature=1"));
+        next.run(request, extensions)
+    }
+    let policy = quick(exact()).classify(|_: &Exchange| Verdict::RetryAnyMethod);
+    let client = RetryMiddleware::client(plain(), policy).with(sign).build().unwrap();
+    let response = client.post(serve(&statuses([200])).url).send().await.unwrap();
+    assert_eq!(report(&response), Some((4, Some(StopReason::Attempts))));
+}
+
+#[tokio::test]
+async fn an_upstreams_own_status_counts_for_any_method_but_not_one_after_a_redirect() {
+    let elsewhere = serve(&statuses([429])).url;
+    for (reply, attempts) in [(status(429), 4), (status(307).header("location", &elsewhere), 1)] {
+        let upstream = script([reply]);
+        let policy = exact().retry_any_method_on([429]).upstreams([serve(&upstream).url]).unwrap();
+        retrying(policy).post("http://shop.example/").send().await.unwrap();
+        assert_eq!(upstream.attempts(), attempts);
+    }
 }

@@ -79,6 +79,7 @@ async fn a_path_that_a_server_might_read_differently_gains_no_idempotency() {
             "/%252e",
             "//x",
             "/%5c",
+            "/%0a",
             "ed",
         ] {
             assert_eq!(retries(&config, "POST", &format!("/search{rest}")).await, 0, "{rest}");

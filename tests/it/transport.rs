@@ -310,3 +310,12 @@ async fn any_io_error_on_an_open_connection_is_a_lost_connection() {
         assert_eq!(events.map(|event| event.1), [Cause::ConnectionLost]);
     }
 }
+
+#[tokio::test]
+async fn only_the_first_refused_stream_is_retried_at_once() {
+    let (server, _) = resetting(h2::Reason::REFUSED_STREAM, 2);
+    let (policy, events) = watched(quick(exact()));
+    retry(policy, &client(true)).oneshot(server.request("GET", String::new())).await.unwrap();
+    let cause = Cause::RefusedStream;
+    assert_eq!(events.take(), [(1, cause, Action::Retry(ms(0))), (2, cause, Action::Retry(ms(5)))]);
+}
