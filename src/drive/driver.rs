@@ -24,7 +24,9 @@ use crate::{
 };
 
 pub(crate) type DriverOf<P, Req, Res, Err, F> =
-    Driver<F, <<P as Policy>::Protocol as Wire<Req, Res, Err>>::Reading, Call<P, Req, Res, Err>>;
+    Driver<F, Reading<P, Req, Res, Err>, Call<P, Req, Res, Err>>;
+type Reading<P, Req, Res, Err> = <<P as Policy>::Protocol as Wire<Req, Res, Err>>::Reading;
+type Hedges<F, R> = Vec<Pin<Box<Flight<F, R>>>>;
 
 pin_project! {
     /// A call, and its attempts in flight.
@@ -34,7 +36,7 @@ pin_project! {
         #[pin]
         flight: Flight<F, R>,
         // Attempts that left while `flight` was taken.
-        hedges: Vec<Pin<Box<Flight<F, R>>>>,
+        hedges: Hedges<F, R>,
         call: C,
     }
 }
@@ -116,81 +118,87 @@ where
         self.call.has_given_up()
     }
 
+    /// The loop: it gives the call each outcome, asks it what is next, and does that.
+    ///
     /// `release` gets the service whenever it may have reserved capacity for a hedge that is off.
     #[inline]
     pub(crate) fn poll<S: Service<Req, Response = Res, Error = Err, Future = F>>(
         mut self: Pin<&mut Self>,
         policy: &P,
         service: &mut S,
-        release: impl Fn(&mut S) + Copy,
+        release: impl Fn(&mut S),
         cx: &mut Context<'_>,
     ) -> Poll<Outcome<P, Req, Res, Err>> {
-        loop {
-            let Projection { mut flight, call, .. } = self.as_mut().project();
-            let ended = match flight.as_mut().poll(policy.protocol(), &call.saved, cx) {
-                Poll::Ready(outcome) => {
-                    let judgement = flight.as_mut().judge(policy.protocol(), &call.saved, &outcome);
-                    call.hear(policy, flight.number, outcome, judgement)
+        let outcome = loop {
+            let Projection { mut flight, hedges, call } = self.as_mut().project();
+            if let Poll::Ready(outcome) = flight.as_mut().poll(policy.protocol(), &call.saved, cx) {
+                let judgement = flight.as_mut().judge(policy.protocol(), &call.saved, &outcome);
+                if let Some(outcome) = call.hear(policy, flight.number, outcome, judgement) {
+                    hedges.clear();
+                    return Poll::Ready(outcome);
                 }
-                // The attempt is under way, or there is none: the call may be in its backoff.
-                Poll::Pending => ready!(self.as_mut().poll_next_step(policy, service, release, cx)),
-            };
-            if let Some(outcome) = ended {
-                let mut this = self.project();
-                this.flight.set(Flight::new(0, None));
-                this.hedges.clear();
-                return Poll::Ready(outcome);
             }
+            if !hedges.is_empty()
+                && let Some(outcome) = Self::poll_hedges(hedges, call, policy, cx)
+            {
+                break outcome;
+            }
+            let is_in_flight = flight.is_under_way() || !hedges.is_empty();
+            match call.next(policy, is_in_flight, cx) {
+                Next::Wait => {
+                    if call.course.is_some() {
+                        release(service);
+                    }
+                    return Poll::Pending;
+                }
+                Next::Send => match ready!(service.poll_ready(cx)) {
+                    Ok(()) => self.as_mut().send_again(policy, service),
+                    Err(_) if is_in_flight => call.forgo_hedges(policy),
+                    Err(error) => {
+                        break call.finish(policy, Err(error), Some(StopReason::Permanent));
+                    }
+                },
+                Next::Done(outcome) => break outcome,
+            }
+        };
+        let mut this = self.project();
+        this.flight.set(Flight::new(0, None));
+        this.hedges.clear();
+        Poll::Ready(outcome)
+    }
+
+    /// Sends a retry or a hedge, on a service that is ready.
+    #[cold]
+    fn send_again<S: Service<Req, Future = F>>(self: Pin<&mut Self>, policy: &P, service: &mut S) {
+        let Projection { mut flight, hedges, call } = self.project();
+        let (number, request) = call.begin_attempt(policy);
+        let attempt = Flight::new(number, Some(service.call(request)));
+        call.saved.handed_over();
+        if flight.is_under_way() {
+            hedges.push(Box::pin(attempt));
+        } else {
+            flight.set(attempt);
         }
     }
 
-    /// Takes one step while `flight` has no outcome, and returns the call's if it ends.
-    fn poll_next_step<S: Service<Req, Response = Res, Error = Err, Future = F>>(
-        self: Pin<&mut Self>,
+    /// Gives the call the outcome of each hedge that has one, until it ends with one of them.
+    #[cold]
+    fn poll_hedges(
+        hedges: &mut Hedges<F, Reading<P, Req, Res, Err>>,
+        call: &mut Call<P, Req, Res, Err>,
         policy: &P,
-        service: &mut S,
-        release: impl Fn(&mut S) + Copy,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Outcome<P, Req, Res, Err>>> {
-        let Projection { mut flight, hedges, call } = self.project();
-        for index in 0..hedges.len() {
-            if let Poll::Ready(outcome) =
-                hedges[index].as_mut().poll(policy.protocol(), &call.saved, cx)
-            {
-                let mut hedge = hedges.remove(index);
-                let judgement = hedge.as_mut().judge(policy.protocol(), &call.saved, &outcome);
-                return Poll::Ready(call.hear(policy, hedge.number, outcome, judgement));
-            }
-        }
-        let is_in_flight = flight.is_under_way() || !hedges.is_empty();
-        match call.next(policy, is_in_flight, cx) {
-            Next::Wait => {
-                if call.course.is_some() {
-                    release(service);
-                }
-                return Poll::Pending;
-            }
-            Next::Done(outcome) => return Poll::Ready(Some(outcome)),
-            Next::Send => {}
-        }
-        match ready!(service.poll_ready(cx)) {
-            Ok(()) => {
-                let (number, request) = call.begin_attempt(policy);
-                let attempt = Flight::new(number, Some(service.call(request)));
-                call.saved.handed_over();
-                if flight.is_under_way() {
-                    hedges.push(Box::pin(attempt));
-                } else {
-                    flight.set(attempt);
-                }
-            }
-            Err(_) if is_in_flight => call.forgo_hedges(policy),
-            Err(error) => {
-                let reason = Some(StopReason::Permanent);
-                return Poll::Ready(Some(call.finish(policy, Err(error), reason)));
-            }
-        }
-        Poll::Ready(None)
+    ) -> Option<Outcome<P, Req, Res, Err>> {
+        let ended = hedges.iter_mut().find_map(|hedge| {
+            let Poll::Ready(outcome) = hedge.as_mut().poll(policy.protocol(), &call.saved, cx)
+            else {
+                return None;
+            };
+            let judgement = hedge.as_mut().judge(policy.protocol(), &call.saved, &outcome);
+            call.hear(policy, hedge.number, outcome, judgement)
+        });
+        hedges.retain(|hedge| hedge.is_under_way());
+        ended
     }
 }
 

@@ -17,7 +17,8 @@ use crate::{
 };
 
 impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, Err> {
-    /// Takes a transient failure, and gives its outcome back if the call ends with it.
+    /// Takes a transient failure, and gives its outcome back if the call ends with it. If not, it
+    /// sets the phase that [`next`](Self::next) goes on from.
     pub(super) fn fail(
         &mut self,
         policy: &P,
@@ -63,7 +64,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         {
             Ok((wait, grant)) => {
                 progress.backoff_ends = clock::after(progress.history.failed_at, wait);
-                self.wait_empty_handed(policy, grant, None);
+                self.start_backoff_or_park(policy, grant, None);
                 true
             }
             Err(reason) => {
@@ -91,7 +92,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
             progress.phase = Phase::Securing(Box::new(outcome), grant);
             return None;
         }
-        self.wait_empty_handed(policy, grant, Some(&outcome));
+        self.start_backoff_or_park(policy, grant, Some(&outcome));
         self.discard(policy, outcome);
         None
     }
@@ -101,7 +102,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         self.progress(policy).leftover = outcome.ok().and_then(P::Protocol::discard).map(Box::new);
     }
 
-    fn wait_empty_handed(
+    fn start_backoff_or_park(
         &mut self,
         policy: &P,
         grant: Grant,

@@ -14,9 +14,11 @@ use crate::{
     replay::Resendable,
 };
 
+const FINISHED: &str = "polled after it had finished";
+
 /// What the driver does next.
 pub(super) enum Next<O> {
-    /// Get the inner service ready, then send [`Call::begin_attempt`].
+    /// The driver waits until the inner service is ready, and calls it with [`Call::begin_attempt`].
     Send,
     /// The task will be woken.
     Wait,
@@ -68,11 +70,7 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
         cx: &mut Context<'_>,
     ) -> Next<Outcome<P, Req, Res, Err>> {
         loop {
-            // Going on from a call that has ended would send its request again, unchecked.
-            let progress = self.progress.as_deref_mut();
-            let progress = progress
-                .filter(|progress| !matches!(progress.phase, Phase::Done(_) | Phase::Sending))
-                .expect("polled after it had finished");
+            let progress = self.progress.as_deref_mut().expect(FINISHED);
             if progress.poll_pause(cx).is_pending() {
                 return Next::Wait;
             }
@@ -95,11 +93,13 @@ impl<P: Policy<Protocol: Wire<Req, Res, Err>>, Req, Res, Err> Call<P, Req, Res, 
                     self.progress(policy).phase = Phase::Due;
                     None
                 }
-                Phase::Due | Phase::Sending | Phase::Done(_) => {
+                Phase::Due => {
                     progress.phase = Phase::Due;
                     progress.leftover = None;
                     return Next::Send;
                 }
+                // Going on from a call that has ended would send its request again, unchecked.
+                Phase::Sending | Phase::Done(_) => panic!("{FINISHED}"),
             };
             if let Some(outcome) = ended {
                 return Next::Done(outcome);
