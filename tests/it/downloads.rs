@@ -431,6 +431,19 @@ async fn a_resume_obeys_hints_and_gives_up_once() {
     assert_eq!(actions, [&resumes[..], &[Action::GiveUp(StopReason::Attempts)]].concat());
 }
 
+#[tokio::test(start_paused = true)]
+async fn after_progress_the_policy_sees_a_first_failure_again() {
+    let numbers = Shared::new();
+    let log = numbers.clone();
+    let policy = resuming().choose_wait(move |attempt, wait| {
+        log.push(attempt.number);
+        wait
+    });
+    let (origin, _) = origin(Kind::StrongTag, 100, &[cut(10), cut(0), cut(10), WHOLE]);
+    download(policy, &origin).await;
+    assert_eq!(numbers.take(), [1, 2, 1]);
+}
+
 #[test]
 fn a_stall_timeout_of_zero_is_a_mistake() {
     let message = panic_message(|| _ = resuming().stall_timeout(secs(0)));

@@ -12,6 +12,7 @@ mod hedge_limits;
 mod hedging;
 mod http_rules;
 mod inspect;
+mod last_chance;
 mod observing;
 mod pacing;
 mod proof;
