@@ -1,18 +1,21 @@
 //! The failure paths, each at two sizes, to show that cost grows no faster than the work.
 
-use std::{convert::Infallible, future::ready, thread};
+use std::{convert::Infallible, future::ready, thread, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{Request, Response, StatusCode, Uri};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, StreamBody, combinators::UnsyncBoxBody};
-use tokio::task::{JoinSet, yield_now};
+use tokio::{
+    task::{JoinSet, yield_now},
+    time::sleep,
+};
 use tower::{Service, service_fn};
 use tower_again::{Retry, RetryPolicy, backoff::NoBackoff, budget::StandardBudget};
 
 use super::{
-    BARE, Case, OURS, calls, paused_runtime,
+    BARE, Case, FLOOR, OURS, calls, paused_runtime,
     plain::{Get, answer, get, headers},
     repeat,
 };
@@ -27,18 +30,18 @@ pub fn cases() -> Vec<Case> {
     sized.into_iter().flatten().collect()
 }
 
-/// The time of one call, of which each thread makes as many, to each destination in turn.
+/// Each thread makes 1,000 calls, to each destination in turn, once their budgets are spent.
 fn failing_destinations(count: usize) -> Case {
     let uris: Vec<Uri> =
         (0..count).map(|host| format!("http://h{host}/").parse().unwrap()).collect();
     let down = service_fn(|request: Get| answer(request, StatusCode::SERVICE_UNAVAILABLE));
     // With waits, the paused clock would race, and the table's sweep each second would be all that is timed.
     let service = Retry::new(RetryPolicy::http().backoff(NoBackoff), down);
-    let run = move |calls: u64| {
+    let run = move |rounds: u64| {
         let work = || {
             let mut service = service.clone();
             paused_runtime().block_on(async {
-                for uri in uris.iter().cycle().take(calls as usize) {
+                for uri in uris.iter().cycle().take(1000 * rounds as usize) {
                     let Ok(_) = service.call(Request::get(uri).body(Empty::new()).unwrap()).await;
                 }
             });
@@ -48,7 +51,9 @@ fn failing_destinations(count: usize) -> Case {
             scope.spawn(work);
         });
     };
-    Case::new(format!("Two threads, {count} destinations down"), None, vec![(OURS, Box::new(run))])
+    run(20);
+    let title = format!("1,000 calls on each of two threads, {count} destinations down");
+    Case::new(title, None, vec![(OURS, Box::new(run))])
 }
 
 async fn spawn_all<S>(mut service: S, count: usize)
@@ -67,7 +72,17 @@ fn waiting(count: usize) -> Case {
         spawn_all(Retry::new(RetryPolicy::http().budget(std::sync::Arc::new(budget)), down), count)
             .await;
     });
-    Case::new(format!("{count} calls wait out an outage"), None, vec![(OURS, run)])
+    // Tasks that only sleep through the three backoffs show what the runtime itself makes of so many.
+    let floor = repeat(async move || {
+        async fn back_off() {
+            for millis in [100.0, 200.0, 400.0] {
+                sleep(Duration::from_secs_f64(millis * rand::random_range(0.5..1.5) / 1e3)).await;
+            }
+        }
+        let mut tasks: JoinSet<()> = (0..count).map(|_| back_off()).collect();
+        while tasks.join_next().await.is_some() {}
+    });
+    Case::new(format!("{count} calls wait out an outage"), None, vec![(OURS, run), (FLOOR, floor)])
 }
 
 fn queued(count: usize) -> Case {
