@@ -69,7 +69,9 @@ impl RequestHead {
         let spare = SPARES.try_with(|spares| spares.borrow_mut().take());
         let mut head = spare.ok().flatten().unwrap_or_default();
         head.flat.fill(target.authority, target.path_and_query, headers);
-        head.method = method.clone();
+        if head.method != method {
+            head.method = method.clone();
+        }
         head.scheme = target.scheme;
         head.version = version;
         head.attempt = 1;

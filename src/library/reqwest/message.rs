@@ -92,7 +92,8 @@ pub(super) fn save(
 ) -> Saved<Body, Skeleton> {
     let headers = mem::take(request.headers_mut());
     let body = request.body_mut().take();
-    let rest = Skeleton { request: copy(request), has_body: body.is_some() };
+    let has_body = body.is_some();
+    let copy = request.try_clone();
     let head = RequestHead::new(
         request.method(),
         request.version(),
@@ -102,8 +103,14 @@ pub(super) fn save(
     );
     let mut body = Kept::new(body.unwrap_or_default(), &head, pool, may_resend);
     *request.headers_mut() = headers;
-    *request.body_mut() = rest.has_body.then(|| body.open());
-    Saved { head, body, rest }
+    if has_body {
+        *request.body_mut() = Some(body.open());
+    }
+    Saved {
+        head,
+        body,
+        rest: Skeleton { request: copy.expect("only a body can prevent a clone"), has_body },
+    }
 }
 
 pub(super) fn rebuild(Saved { head, body, rest }: &mut Saved<Body, Skeleton>) -> Request {

@@ -167,12 +167,14 @@ pub(super) struct Loan<'a, 'ext> {
 }
 
 impl<'a, 'ext> Loan<'a, 'ext> {
+    #[inline]
     pub(super) fn take(shared: &'a Mutex<&'ext mut Extensions>) -> Self {
         Self { extensions: mem::take(&mut **lock(shared)), is_numbered: false, shared }
     }
 }
 
 impl Drop for Loan<'_, '_> {
+    #[inline]
     fn drop(&mut self) {
         if self.is_numbered {
             self.extensions.remove::<AttemptNumber>();
