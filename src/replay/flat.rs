@@ -21,8 +21,6 @@ pub(super) struct Flat {
     authority_end: usize,
     buffer: Vec<u8>,
     names: usize,
-    /// A bit for the length of each name, so that most searches for an absent one end at once.
-    lengths: u64,
 }
 
 struct Field {
@@ -34,7 +32,7 @@ struct Field {
 impl Flat {
     /// Replaces what the buffer held.
     pub(super) fn fill(&mut self, authority: &str, path: &str, headers: &HeaderMap) {
-        let Self { target, authority_end, buffer, names, lengths } = self;
+        let Self { target, authority_end, buffer, names } = self;
         target.clear();
         target.push_str(authority);
         target.push_str(path);
@@ -42,18 +40,15 @@ impl Flat {
         *names = headers.keys_len();
         buffer.clear();
         let mut previous = ptr::null();
-        let mut seen = 0;
         for (key, value) in headers {
             let name = if ptr::eq(key, previous) { "" } else { key.as_str() };
             previous = key;
-            seen |= length_bit(name);
             let sensitive = if value.is_sensitive() { SENSITIVE_BIT } else { 0 };
             let tag = (value.len() as u64) << VALUE_SHIFT | sensitive | name.len() as u64;
             buffer.extend_from_slice(&tag.to_ne_bytes());
             buffer.extend_from_slice(name.as_bytes());
             buffer.extend_from_slice(value.as_bytes());
         }
-        *lengths = seen;
     }
 
     #[inline]
@@ -76,12 +71,12 @@ impl Flat {
 
     /// The first value under `name`.
     pub(super) fn get(&self, name: &str) -> Option<&[u8]> {
-        if name.is_empty() || self.lengths & length_bit(name) == 0 {
-            return None;
-        }
         let is_named =
             |field: &Field| self.buffer[field.name.clone()].eq_ignore_ascii_case(name.as_bytes());
-        self.fields().find(is_named).map(|field| &self.buffer[field.value])
+        self.fields()
+            .filter(|field| !field.name.is_empty())
+            .find(is_named)
+            .map(|field| &self.buffer[field.value])
     }
 
     pub(super) fn to_map(&self) -> HeaderMap {
@@ -109,8 +104,4 @@ impl Flat {
             Some(Field { name: name..value, value: value..at, sensitive: tag & SENSITIVE_BIT != 0 })
         })
     }
-}
-
-fn length_bit(name: &str) -> u64 {
-    1 << (name.len() % 64)
 }
