@@ -134,10 +134,14 @@ where
         let inner = Arc::clone(&self.inner);
         let service = service_fn(move |Outgoing(request, mut extensions)| -> Handling<'static> {
             let inner = Arc::clone(&inner);
-            Box::pin(async move { inner.execute_with_extensions(*request, &mut extensions).await })
+            Box::pin(
+                async move { inner.execute_with_extensions(request.take(), &mut extensions).await },
+            )
         });
         call(&**policy, request, extensions, next, true, |response, saved, deadline| {
-            resume(EndedCall::<M, Outgoing> { policy, saved, deadline }, response, || service)
+            resume(EndedCall::<M, Outgoing<'static>> { policy, saved, deadline }, response, || {
+                service
+            })
         })
         .await
     }

@@ -113,8 +113,9 @@ where
     P: Policy<Protocol = Http<M, R>, State: Send> + Sync,
     M: BodyMode<Response, Response = Response, Reading: Send>,
 {
-    let outgoing = Outgoing(Box::new(request), extensions.clone());
+    let mut request = Some(request);
     Box::pin(async move {
+        let outgoing = Outgoing(Slot::First(&mut request), extensions.clone());
         let shared = Mutex::new(extensions);
         let is_classified = policy.protocol().rules.classifier.is_some();
         let mut service =
@@ -131,7 +132,7 @@ where
 fn send<'a>(
     next: &Next<'a>,
     shared: &'a Mutex<&mut Extensions>,
-    Outgoing(request, original): Outgoing,
+    Outgoing(request, original): Outgoing<'a>,
     is_watched: bool,
     is_classified: bool,
 ) -> impl Future<Output = Result<Response, Box<AttemptError>>> + Send {
@@ -144,7 +145,7 @@ fn send<'a>(
         loan.extensions.extend(left);
     }
     async move {
-        let outcome = next.run(*request, &mut loan.extensions).await;
+        let outcome = next.run(request.take(), &mut loan.extensions).await;
         if !is_watched {
             return outcome
                 .map_err(|error| Box::new(AttemptError { error, stack: Stack::Middleware }));
@@ -189,10 +190,34 @@ impl Drop for Loan<'_, '_> {
 }
 
 /// A request, with a copy of the extensions that travelled beside it when the call began. The first
-/// attempt needs none, since it gets those extensions themselves. The box makes it cheap to pass on.
-pub(super) struct Outgoing(pub(super) Box<Request>, pub(super) Extensions);
+/// attempt needs none, since it gets those extensions themselves.
+pub(super) struct Outgoing<'a>(pub(super) Slot<'a>, pub(super) Extensions);
 
-impl HttpRequest for Outgoing {
+/// Where a request lies until it is sent. It is too large to pass from hand to hand.
+pub(super) enum Slot<'a> {
+    First(&'a mut Option<Request>),
+    Rebuilt(Box<Request>),
+}
+
+impl Slot<'_> {
+    #[inline]
+    fn get(&mut self) -> &mut Request {
+        match self {
+            Self::First(request) => request.as_mut().expect("a request is sent once"),
+            Self::Rebuilt(request) => request,
+        }
+    }
+
+    #[inline]
+    pub(super) fn take(self) -> Request {
+        match self {
+            Self::First(request) => request.take().expect("a request is sent once"),
+            Self::Rebuilt(request) => *request,
+        }
+    }
+}
+
+impl HttpRequest for Outgoing<'_> {
     type Body = Body;
     type Rest = Skeleton;
 
@@ -202,19 +227,19 @@ impl HttpRequest for Outgoing {
         pool: &Arc<Pool>,
         may_resend: impl FnOnce(&RequestHead) -> bool,
     ) -> Saved<Body, Skeleton> {
-        save(&mut self.0, mem::take(&mut self.1), pool, may_resend)
+        save(self.0.get(), mem::take(&mut self.1), pool, may_resend)
     }
 
     fn rebuild(saved: &mut Saved<Body, Skeleton>) -> Self {
-        Self(Box::new(rebuild(saved)), saved.head.to_extensions())
+        Self(Slot::Rebuilt(Box::new(rebuild(saved))), saved.head.to_extensions())
     }
 
     fn aim(&mut self, origin: &Origin, keeps_host: bool) {
-        self.0.aim(origin, keeps_host);
+        self.0.get().aim(origin, keeps_host);
     }
 
     fn headers_mut(&mut self) -> &mut HeaderMap {
-        self.0.headers_mut()
+        self.0.get().headers_mut()
     }
 }
 
