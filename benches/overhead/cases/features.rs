@@ -3,11 +3,12 @@
 #[path = "../../support/always.rs"]
 mod always;
 
-use std::{convert::Infallible, future::ready, hint::black_box, time::Duration};
+use std::{convert::Infallible, future::ready, hint::black_box, sync::Mutex, time::Duration};
 
 use http::{Response, StatusCode, Uri, header::ETAG, uri::Authority};
 use http_body_util::{BodyExt, Empty};
 use serde_json::json;
+use tokio::time::Instant;
 use tower::{
     Service, ServiceExt, balance::p2c::Balance, buffer::Buffer, discover::ServiceList,
     hedge::Hedge, load::Constant, service_fn,
@@ -99,9 +100,21 @@ fn with_routes(paced: serde_json::Value) -> RetryPolicy<Http> {
 }
 
 fn hedged() -> Case {
+    // A delay can be learnt only from each call's time, kept where other calls find it.
+    let times = Mutex::new(Duration::ZERO);
+    let mut copying = server().map_request(floor::copy_head);
+    let request = get(headers(8));
+    let floor = super::repeat(async move || {
+        let start = Instant::now();
+        black_box(*times.lock().unwrap());
+        let response = copying.call(request()).await;
+        *times.lock().unwrap() = start.elapsed();
+        response
+    });
     let peer = Hedge::new(server(), always::Always, 10, 0.95, Duration::from_secs(10));
     let contenders = vec![
         bare(),
+        (FLOOR, floor),
         (OURS, ours(RetryPolicy::http().hedged())),
         ("tower::hedge", calls(peer, get(headers(8)))),
     ];
