@@ -155,7 +155,7 @@ fn status_range(node: &Node<'_>) -> Option<RangeInclusive<u16>> {
 }
 
 pub(super) fn grpc_name(node: &Node<'_>) -> Checked<String> {
-    routes::grpc_name(&node.to_string(), node.text()?)
+    node.blame(routes::grpc_name("", node.text()?))
 }
 
 pub(super) fn hedge(node: &Node<'_>) -> Checked<Option<Hedge>> {
@@ -171,7 +171,7 @@ pub(super) fn hedge(node: &Node<'_>) -> Checked<Option<Hedge>> {
 }
 
 pub(super) fn stall_timeout(node: &Node<'_>) -> Checked<Duration> {
-    above_zero(&node.to_string(), duration(node)?)
+    node.blame(above_zero("", duration(node)?))
 }
 
 pub(super) fn upstreams(node: &Node<'_>) -> Checked<Vec<Origin>> {

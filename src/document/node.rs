@@ -106,8 +106,12 @@ impl<'a> Node<'a> {
 
     /// Passes the number to a constructor, and puts this node's path in the constructor's error.
     pub(crate) fn number_for<T>(&self, construct: impl FnOnce(f64) -> Checked<T>) -> Checked<T> {
-        construct(self.number()?)
-            .map_err(|invalid| InvalidSetting { setting: self.to_string(), ..invalid })
+        self.blame(construct(self.number()?))
+    }
+
+    /// Puts this node's path in the error of a check that code and configs share.
+    pub(crate) fn blame<T>(&self, checked: Checked<T>) -> Checked<T> {
+        checked.map_err(|invalid| InvalidSetting { setting: self.to_string(), ..invalid })
     }
 
     pub(crate) fn flag(&self) -> Checked<bool> {

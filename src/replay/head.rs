@@ -69,7 +69,7 @@ impl RequestHead {
         let spare = SPARES.try_with(|spares| spares.borrow_mut().take());
         let mut head = spare.ok().flatten().unwrap_or_default();
         head.flat.fill(target.authority, target.path_and_query, headers);
-        if head.method != method {
+        if head.method != *method {
             head.method = method.clone();
         }
         head.scheme = target.scheme;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD_INDIFFERENT};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use prost::Message;
 use tonic::Status;
 use tonic_types::RpcStatusExt;
@@ -45,7 +45,7 @@ pub(super) fn set_timeout(metadata: &mut HeaderMap, timeout: Duration) {
     let (count, letter) = fitting.unwrap_or((LARGEST.into(), 'H'));
     let value = HeaderValue::try_from(format!("{count}{letter}")).expect("digits and a letter");
     // This fails only when the map is full, and then the request is better sent as it was.
-    let _ = metadata.try_insert(GRPC_TIMEOUT, value);
+    let _ = metadata.try_insert(const { HeaderName::from_static(GRPC_TIMEOUT) }, value);
 }
 
 /// `Some(None)` is the server's refusal: a pushback that is negative, unreadable or repeated.

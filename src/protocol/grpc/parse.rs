@@ -149,7 +149,7 @@ fn attempts(node: &Node<'_>) -> Checked<u32> {
 }
 
 fn backoff(node: &Node<'_>) -> Checked<Duration> {
-    above_zero(&node.to_string(), duration(node)?)
+    node.blame(above_zero("", duration(node)?))
 }
 
 /// Protobuf's form of a duration, which is not the form of a `RetryConfig`.
